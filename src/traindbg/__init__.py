@@ -1,0 +1,1 @@
+"""A training debugger for PyTorch."""

@@ -1,0 +1,1 @@
+"""Watches a PyTorch job from inside its process."""

@@ -1,0 +1,1 @@
+"""The commands. One file each, with no logic of their own."""

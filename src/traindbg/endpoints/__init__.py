@@ -1,0 +1,1 @@
+"""Named, bounded queues between the job's thread and everything slow."""

@@ -1,0 +1,1 @@
+"""Statistics of a tensor, in one pass."""
