@@ -1,0 +1,68 @@
+"""The `traindbg` command: picks a subcommand, and turns our errors into one line."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from traindbg.cli import run
+from traindbg.errors import TraindbgError
+
+COMMANDS = ("run", "report", "sql")
+USAGE_STATUS = 2
+CLOSED_PIPE_STATUS = 141  # What a shell shows for a program that SIGPIPE ended.
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise TraindbgError(f"{message}. See `{self.prog} --help`.")
+
+
+class _PrintVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
+        from importlib.metadata import version  # Slow to import, and needed nowhere else.
+
+        print(f"traindbg {version('traindbg')}")
+        parser.exit()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        args = _parse(words)
+        status: int = args.handler(args)
+        sys.stdout.flush()
+    except TraindbgError as error:
+        print("traindbg:", *str(error).splitlines(), file=sys.stderr)
+        return USAGE_STATUS
+    except BrokenPipeError:
+        # Python flushes stdout once more as it exits, and would complain again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return CLOSED_PIPE_STATUS
+    except KeyboardInterrupt:
+        # Left uncaught, it makes Python clean up and then die by SIGINT, which is what stops a calling shell loop.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        sys.excepthook = lambda *_: None
+        raise
+    return status
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    parser = _Parser(prog="traindbg", description="A training debugger for PyTorch.", allow_abbrev=False)
+    parser.add_argument("--version", action=_PrintVersion, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    chosen = words[0] if words and words[0] in COMMANDS else None
+    # Only the chosen command is imported: whatever `run` loads stays in the job's process.
+    for name in [chosen] if chosen else COMMANDS:
+        importlib.import_module(f"traindbg.cli.{name}").register(commands)
+    if chosen != "run":
+        return parser.parse_args(words)
+    options, target = run.split_at_target(words[1:])
+    args = parser.parse_args(["run", *options])
+    args.target = target
+    return args

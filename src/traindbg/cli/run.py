@@ -1,0 +1,53 @@
+"""`traindbg run`: runs a script as Python would, and watches it."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any, NoReturn, get_args
+
+from traindbg.records import OnFault, Options
+
+OPTIONS_WITH_VALUE = ("--out", "--on-fault")
+
+
+def register(commands: argparse._SubParsersAction[Any]) -> None:
+    parser = commands.add_parser(
+        "run",
+        help="run a training script and record it",
+        usage="%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS ...]",
+        description="Runs SCRIPT or MODULE as python would, and records its training. ARGS reach it untouched.",
+        epilog="Exits with the script's own status, or with 3 when traindbg halted the job.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="the run folder, new or empty (default: a new one in traindbg-runs/)"
+    )
+    parser.add_argument(
+        "--on-fault",
+        choices=get_args(OnFault),
+        default=Options.on_fault,
+        help="what to do when a NaN or Inf is about to spoil the weights (default: %(default)s)",
+    )
+    parser.add_argument("--pdb", action="store_true", help="open the debugger at the guilty op")
+    parser.set_defaults(handler=run)
+
+
+def split_at_target(words: list[str]) -> tuple[list[str], list[str]]:
+    """Our options, and the rest. argparse must not see the rest: it would eat a `--` and answer a `--help`."""
+    index = 0
+    while index < len(words) and words[index].startswith("-") and words[index] != "-":
+        word, after = words[index], words[index + 1 :]
+        if word == "--":
+            return words[:index], [word, *after]
+        if word.startswith("-m"):
+            return words[:index], ["-m", *([word[2:]] if word[2:] else []), *after]
+        index += 2 if word in OPTIONS_WITH_VALUE else 1
+    return words[:index], words[index:]
+
+
+def run(args: argparse.Namespace) -> NoReturn:
+    from traindbg.launch.runner import run_and_exit
+    from traindbg.launch.target import find_target
+
+    run_and_exit(find_target(args.target), args.out, Options(on_fault=args.on_fault, pdb=args.pdb))

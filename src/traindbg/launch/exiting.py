@@ -1,0 +1,69 @@
+"""What the interpreter does after a script's last line, done early so that the run can be closed after it."""
+
+from __future__ import annotations
+
+import atexit
+import sys
+import threading
+from contextlib import suppress
+
+from traindbg.launch.tracebacks import strip_our_frames
+
+
+def report_ending(error: BaseException | None) -> int:
+    """Prints what Python would for a script that ended so, and gives its status. Call it outside any `except`."""
+    flush_streams()
+    if error is None:
+        return 0
+    if isinstance(error, SystemExit):
+        return _report_exit(error)
+
+    strip_our_frames(error)
+    sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
+    if sys.version_info >= (3, 12):
+        sys.last_exc = error
+    try:
+        sys.excepthook(type(error), error, error.__traceback__)
+    except SystemExit as request:
+        return _report_exit(request)
+    except BaseException as hook_error:
+        _print_error("Error in sys.excepthook:", hook_error)
+        _print_error("\nOriginal exception was:", error)
+    return 1
+
+
+def wait_for_threads_and_atexit() -> None:
+    """Both steps do nothing when the interpreter comes to them again.
+
+    An atexit handler of our own would be too late: it can't set the exit status, and may not start a thread.
+    """
+    try:
+        threading._shutdown()  # type: ignore[attr-defined]
+    except BaseException as error:  # Ctrl-C, mostly: Python gives up on the threads and goes on.
+        _print_error(f"Exception ignored in: {threading!r}", error)
+    atexit._run_exitfuncs()
+    flush_streams()
+
+
+def flush_streams() -> None:
+    for stream in (sys.stderr, sys.stdout, sys.__stderr__, sys.__stdout__):
+        with suppress(Exception):  # The script may have closed it, or put anything in its place.
+            stream.flush()  # type: ignore[union-attr]
+
+
+def _report_exit(request: SystemExit) -> int:
+    if request.code is None or isinstance(request.code, int):
+        return request.code or 0
+    _print(request.code)
+    return 1
+
+
+def _print_error(heading: str, error: BaseException) -> None:
+    strip_our_frames(error)
+    _print(heading)
+    sys.__excepthook__(type(error), error, error.__traceback__)
+
+
+def _print(message: object) -> None:
+    with suppress(Exception):
+        print(message, file=sys.stderr or sys.__stderr__)
