@@ -1,0 +1,64 @@
+"""Arrow arrays made from raw buffers, and read from them.
+
+`pyarrow.array` and its kin import pandas on first use, which a background thread must not do to a job.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from traindbg.store.schemas import SHAPE
+
+_ARROW_TYPES = {"int32": pa.int32(), "int64": pa.int64(), "float64": pa.float64()}
+_TYPE_OF = {np.dtype(name): kind for name, kind in _ARROW_TYPES.items()}
+
+
+def numbers(values: NDArray[Any], valid: NDArray[np.bool_] | None = None) -> pa.Array:
+    bitmap = None if valid is None else pa.py_buffer(np.packbits(valid, bitorder="little"))
+    data = pa.py_buffer(np.ascontiguousarray(values))
+    return pa.Array.from_buffers(_TYPE_OF[values.dtype], len(values), [bitmap, data])
+
+
+def texts(choices: Sequence[str | None], picks: NDArray[np.intp]) -> pa.Array:
+    """`choices[pick]` for each pick, dictionary-encoded."""
+    codes: dict[str, int] = {}
+    choice_codes = [-1 if text is None else codes.setdefault(text, len(codes)) for text in choices]
+    indices = np.array(choice_codes, np.int32)[picks]
+    encoded = [text.encode(errors="backslashreplace") for text in codes] or [b""]
+    offsets = _offsets(np.array([len(text) for text in encoded]))
+    words = pa.Array.from_buffers(pa.string(), len(encoded), [None, offsets, pa.py_buffer(b"".join(encoded))])
+    column = numbers(np.maximum(indices, 0), indices >= 0) if -1 in choice_codes else numbers(indices)
+    return pa.DictionaryArray.from_arrays(column, words, safe=False)
+
+
+def shapes(choices: Sequence[Sequence[int]], picks: NDArray[np.intp]) -> pa.Array:
+    """`choices[pick]` for each pick, as lists."""
+    ranks = np.array([len(shape) for shape in choices])
+    sizes = np.fromiter(chain.from_iterable(choices), np.int64)
+    lengths = ranks[picks]
+    shifts = ranks.cumsum()[picks] - lengths.cumsum()
+    picked = sizes[np.arange(lengths.sum()) + shifts.repeat(lengths)]
+    return pa.Array.from_buffers(SHAPE, len(picks), [None, _offsets(lengths)], children=[numbers(picked)])
+
+
+def read_texts(column: pa.Array) -> list[str | None]:
+    """The values of a dictionary-encoded column that has not been sliced."""
+    bitmap, data = column.indices.buffers()
+    indices = np.frombuffer(data, np.int32, len(column))
+    if column.null_count:
+        valid = np.unpackbits(np.frombuffer(bitmap, np.uint8), count=len(column), bitorder="little")
+        indices = np.where(valid, indices, -1)
+    words = [*column.dictionary.to_pylist(), None]
+    return [words[index] for index in indices.tolist()]
+
+
+def _offsets(lengths: NDArray[Any]) -> pa.Buffer:
+    offsets = np.zeros(len(lengths) + 1, np.int32)
+    offsets[1:] = lengths.cumsum()
+    return pa.py_buffer(offsets)

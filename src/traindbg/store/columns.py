@@ -1,0 +1,81 @@
+"""Turns many steps' rows into columns at once. Python code runs for each distinct label, not for each row."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from traindbg.records import COUNT, MEAN, MIN, NAN, NEG_INF, POS_INF, RowLabel, Stats
+from traindbg.store import arrays
+from traindbg.store.schemas import COUNT_COLUMNS, VALUE_COLUMNS
+
+if TYPE_CHECKING:
+    from traindbg.store.writer import QueuedRows
+
+# The step of each row, and the table's own columns.
+Columns = tuple[NDArray[np.int64], dict[str, pa.Array]]
+
+_SPARE_BITS = 52 - 23  # What a float64's mantissa has beyond a float32's.
+
+
+def stats_columns(queued: Sequence[QueuedRows]) -> Columns | None:
+    steps, label_lists, buffers, _ = zip(*queued, strict=True)
+    labels, picks = _distinct_labels(label_lists)
+    if not labels:
+        return None
+    tensors, calls, dtype_objects, shapes = zip(*labels, strict=True)
+    models, names, modules, roles = zip(*tensors, strict=True)
+    dtype_names = {dtype: str(dtype).removeprefix("torch.") for dtype in set(dtype_objects)}
+    dtypes = [dtype_names[dtype] for dtype in dtype_objects]
+
+    values = np.frombuffer(b"".join(buffers)).reshape(len(picks), len(Stats._fields)).T.copy()
+    counts = values[:MIN].astype(np.int64)
+    has_finite = counts[COUNT] > counts[NAN] + counts[POS_INF] + counts[NEG_INF]
+    is_narrow = np.array(["float" in dtype and dtype != "float64" for dtype in dtypes])
+    _round_mantissas(values[MEAN:], is_narrow[picks])
+    valid = None if has_finite.all() else has_finite
+
+    return np.array(steps, np.int64).repeat(list(map(len, label_lists))), {
+        "model": arrays.texts(models, picks),
+        "name": arrays.texts(names, picks),
+        "module": arrays.texts(modules, picks),
+        "role": arrays.texts(roles, picks),
+        "call": arrays.numbers(np.array(calls, np.int64)[picks]),
+        "dtype": arrays.texts(dtypes, picks),
+        "shape": arrays.shapes(shapes, picks),
+        **{name: arrays.numbers(column) for name, column in zip(COUNT_COLUMNS, counts, strict=True)},
+        **{name: arrays.numbers(column, valid) for name, column in zip(VALUE_COLUMNS, values[MIN:], strict=True)},
+    }
+
+
+def scalar_columns(queued: Sequence[QueuedRows]) -> Columns | None:
+    rows = [(step, name, value) for step, _, _, scalars in queued for name, value in scalars]
+    if not rows:
+        return None
+    steps, names, values = zip(*rows, strict=True)
+    return np.array(steps, np.int64), {
+        "name": arrays.texts(names, np.arange(len(names))),
+        "value": arrays.numbers(np.array(values, np.float64)),
+    }
+
+
+def _distinct_labels(label_lists: Sequence[list[RowLabel]]) -> tuple[list[RowLabel], NDArray[np.intp]]:
+    """The distinct labels, and each row's index among them."""
+    indices: dict[RowLabel, int] = {}
+    picks_of_list: dict[int, bytes] = {}  # Steps that are alike share one list.
+    for labels in label_lists:
+        if id(labels) not in picks_of_list:
+            picks = [indices.setdefault(label, len(indices)) for label in labels]
+            picks_of_list[id(labels)] = np.array(picks, np.intp).tobytes()
+    return list(indices), np.frombuffer(b"".join([picks_of_list[id(labels)] for labels in label_lists]), np.intp)
+
+
+def _round_mantissas(values: NDArray[np.float64], where: NDArray[np.bool_]) -> None:
+    """Round to float32's precision but keep float64's range. The bits that go are noise, and don't compress."""
+    bits = values.view(np.int64)
+    rounded = (bits + (1 << (_SPARE_BITS - 1))) & -(1 << _SPARE_BITS)
+    np.copyto(bits, rounded, where=where & np.isfinite(values))

@@ -1,0 +1,34 @@
+"""Whole files, which appear by rename so that a reader never sees a part of one."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[Path]:
+    """Yield a temporary path, which becomes `path` if the block succeeds."""
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        yield temporary
+        os.replace(temporary, path)
+    except BaseException:
+        with suppress(OSError):
+            temporary.unlink()
+        raise
+
+
+def write_json(path: Path, document: object) -> None:
+    with whole_file(path) as temporary:
+        temporary.write_bytes(json.dumps(document, allow_nan=False).encode() + b"\n")
+
+
+def reason_of(error: BaseException) -> str:
+    """One line about a failure, in the operating system's words where it has some."""
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno)
+    return f"{type(error).__name__}: {error}".splitlines()[0]

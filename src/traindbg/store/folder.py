@@ -1,0 +1,76 @@
+"""The run folder itself: making one, and knowing one."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+
+from traindbg.errors import TraindbgError
+from traindbg.store.files import reason_of, write_json
+
+FORMAT = 1
+RUN_FILE = "run.json"
+DEFAULT_ROOT = Path("traindbg-runs")
+
+
+def create_run(out: Path | None, command: list[str]) -> Path:
+    """Make a run folder at `out`, which must be new or empty, or else under `traindbg-runs/`."""
+    try:
+        folder = _new_default_folder() if out is None else _unused_folder(out)
+        created = datetime.now().astimezone().isoformat(timespec="seconds")
+        write_json(folder / RUN_FILE, {"format": FORMAT, "created": created, "command": command})
+        return folder.resolve()
+    except OSError as error:
+        raise TraindbgError(
+            f"Cannot create a run folder at {out or DEFAULT_ROOT}: {reason_of(error)}. Choose another with --out."
+        ) from error
+
+
+def read_command(folder: Path) -> list[str]:
+    """The command that a run recorded. Refuses a folder that is not a run in a known format."""
+    path = folder / RUN_FILE
+    try:
+        header = json.loads(path.read_bytes())
+        if header["format"] > FORMAT:
+            raise TraindbgError(
+                f"{folder} is in run format {header['format']}, and this traindbg reads format {FORMAT}. "
+                "Upgrade traindbg to open it."
+            )
+        return [str(word) for word in header["command"]]
+    except (FileNotFoundError, NotADirectoryError):
+        raise TraindbgError(_why_not_a_run(folder)) from None
+    except OSError as error:
+        raise TraindbgError(f"Cannot read {path}: {reason_of(error)}.") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise TraindbgError(f"{path} is cut short or damaged.") from error
+
+
+def _why_not_a_run(folder: Path) -> str:
+    if not folder.exists():
+        return f"{folder} does not exist."
+    inside = sorted(folder.glob(f"*/{RUN_FILE}"))
+    hint = f" Did you mean {inside[-1].parent}?" if inside else ""
+    return f"{folder} is not a run folder: it has no {RUN_FILE}.{hint}"
+
+
+def _unused_folder(out: Path) -> Path:
+    if out.exists() and (not out.is_dir() or os.listdir(out)):
+        raise TraindbgError(f"{out} is already in use. A run needs a new or empty folder.")
+    out.mkdir(parents=True, exist_ok=True)
+    return out
+
+
+def _new_default_folder() -> Path:
+    DEFAULT_ROOT.mkdir(exist_ok=True)
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    folder, numbers = DEFAULT_ROOT / stamp, count(2)
+    while True:
+        try:
+            folder.mkdir()
+            return folder
+        except FileExistsError:
+            folder = DEFAULT_ROOT / f"{stamp}-{next(numbers)}"

@@ -1,0 +1,52 @@
+"""A part: the subfolder that one process writes, for one rank and one attempt."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from traindbg.records import Gap, RunState
+
+STATUS_FILE = "part.json"
+FINDINGS_FILE = "findings.json"
+PART_NAME = re.compile(r"rank(?P<rank>\d+)-try(?P<attempt>\d+)-[0-9a-f]+")
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One file of a table. Of a stream, only the first `size` bytes count."""
+
+    file: str
+    size: int
+    first_step: int
+    last_step: int
+
+
+@dataclass(frozen=True)
+class PartStatus:
+    """The content of `part.json`. Replacing that file is what commits rows, so readers never list a part."""
+
+    rank: int
+    attempt: int
+    state: RunState
+    steps: int
+    host: str
+    pid: int
+    started: float
+    updated: float
+    lock_kernel: str | None
+    findings: int = 0
+    gaps: list[Gap] = field(default_factory=list)
+    tables: dict[str, list[Segment]] = field(default_factory=dict)
+
+
+def create_part(folder: Path, rank: int) -> tuple[Path, int]:
+    """Make the folder for a rank's next attempt, and return it with the attempt's number."""
+    names = filter(None, map(PART_NAME.fullmatch, os.listdir(folder)))
+    attempt = max((int(name["attempt"]) + 1 for name in names if int(name["rank"]) == rank), default=0)
+    # A restart can move a rank to a machine with a folder of its own; the suffix lets both be copied into one.
+    part = folder / f"rank{rank}-try{attempt}-{os.urandom(3).hex()}"
+    part.mkdir()
+    return part, attempt

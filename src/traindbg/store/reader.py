@@ -1,0 +1,162 @@
+"""Reads a run folder, at any moment of its life. PyArrow is loaded only when a table is asked for."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from traindbg.errors import TraindbgError
+from traindbg.records import Finding, Gap, RunState
+from traindbg.store.documents import from_document
+from traindbg.store.files import reason_of
+from traindbg.store.folder import read_command
+from traindbg.store.liveness import is_alive
+from traindbg.store.part import FINDINGS_FILE, PART_NAME, STATUS_FILE, PartStatus, Segment
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Result = TypeVar("Result")
+
+# A run is in the first of these states that any rank is in. One rank's halt or failure gets the others killed.
+_STATE_ORDER: tuple[RunState, ...] = ("running", "halted", "failed", "killed", "finished")
+
+
+@dataclass
+class Part:
+    path: Path
+    status: PartStatus
+
+
+class Run:
+    """A run as it was when opened. A file that can't be read is skipped, and listed in `damaged` and `gaps`."""
+
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path)
+        self.command = read_command(self.path)
+        self.damaged: dict[Path, str] = {}
+        try:
+            names = sorted(filter(PART_NAME.fullmatch, os.listdir(self.path)))
+        except OSError as error:
+            raise TraindbgError(f"Cannot read {self.path}: {reason_of(error)}.") from error
+        parts = [Part(self.path / name, status) for name in names if (status := self._read_status(self.path / name))]
+        if self.damaged and not parts:
+            raise TraindbgError(next(iter(self.damaged.values())) + ".")
+        self.parts = sorted(parts, key=lambda part: (part.status.rank, part.status.started))
+
+    @property
+    def ranks(self) -> list[int]:
+        return sorted({part.status.rank for part in self.parts})
+
+    @property
+    def state(self) -> RunState:
+        """By each rank's latest attempt. A run whose job never began counts as killed."""
+        latest = {part.status.rank: part.status.state for part in self.parts}
+        return min(latest.values(), key=_STATE_ORDER.index, default="killed")
+
+    @property
+    def steps(self) -> int:
+        return max((part.status.steps for part in self.parts), default=0)
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for _, finding in self.findings_by_part]
+
+    @cached_property
+    def findings_by_part(self) -> list[tuple[Part, Finding]]:
+        found: list[tuple[Part, Finding]] = []
+        for part in self.parts:
+            path = part.path / FINDINGS_FILE
+            try:
+                if part.status.findings:
+                    found += [(part, each) for each in from_document(list[Finding], json.loads(path.read_bytes()))]
+            except (OSError, ValueError) as error:
+                self._note_damage(path, error)
+        return found
+
+    @property
+    def gaps(self) -> list[Gap]:
+        """What the job failed to record, each cause once, and the damaged files that have been met so far."""
+        recorded = sorted((gap for part in self.parts for gap in part.status.gaps), key=lambda gap: gap.step)
+        earliest: dict[tuple[str, str], Gap] = {}
+        for gap in recorded:
+            earliest.setdefault((gap.part, gap.reason), gap)
+        return [*earliest.values(), *(Gap("a file of the run", 0, reason) for reason in self.damaged.values())]
+
+    def table(
+        self,
+        table: str,
+        *,
+        steps: range | None = None,
+        names: Collection[str] | None = None,
+        parts: Collection[Part] | None = None,
+        columns: list[str] | None = None,
+    ) -> pa.Table:
+        """Rows of `stats` or `scalars`, by rank, attempt and execution order."""
+        from traindbg.store.scan import concatenate, read_segment
+
+        def read(path: Path, segment: Segment) -> pa.Table:
+            return read_segment(path, segment, table, steps=steps, names=names, columns=columns)
+
+        return concatenate(self.map_segments(table, read, steps=steps, parts=parts), table, columns)
+
+    def map_segments(
+        self,
+        table: str,
+        read: Callable[[Path, Segment], Result],
+        *,
+        steps: range | None = None,
+        parts: Collection[Part] | None = None,
+    ) -> list[Result]:
+        """Apply `read` to each file of a table. It raises `OSError` or `ValueError` to have a file skipped."""
+        chosen = self.parts if parts is None else parts
+        return [result for part in chosen for result in self._map_part(part, table, read, steps)]
+
+    def _map_part(
+        self, part: Part, table: str, read: Callable[[Path, Segment], Result], steps: range | None
+    ) -> list[Result]:
+        done: dict[Segment, Result] = {}
+        while True:
+            segments = part.status.tables.get(table, [])
+            failures: dict[Path, Exception] = {}
+            for segment in segments:
+                wanted = steps is None or (segment.first_step < steps.stop and segment.last_step >= steps.start)
+                if wanted and segment not in done:
+                    path = part.path / os.path.basename(segment.file)
+                    try:
+                        done[segment] = read(path, segment)
+                    except (OSError, ValueError) as error:
+                        failures[path] = error
+            # A file that is gone may have been compacted since. If so, `part.json` now names its successor.
+            if failures and (status := self._read_status(part.path)):
+                named = {segment.file for segment in status.tables.get(table, [])}
+                if any(path.name not in named for path in failures):
+                    part.status = status
+                    continue
+            for path, failure in failures.items():
+                self._note_damage(path, failure)
+            return [done[segment] for segment in segments if segment in done]
+
+    def _read_status(self, part: Path) -> PartStatus | None:
+        path = part / STATUS_FILE
+        try:
+            status = from_document(PartStatus, json.loads(path.read_bytes()))
+            if status.state == "running" and not is_alive(part, status.lock_kernel, status.updated):
+                status = from_document(PartStatus, json.loads(path.read_bytes()))  # It may have just ended well.
+                return replace(status, state="killed") if status.state == "running" else status
+            return status
+        except (OSError, ValueError) as error:
+            # A part that is just being made has no status yet, and no data either.
+            if not isinstance(error, FileNotFoundError) or (any(part.glob("[!.]*-*")) and not path.exists()):
+                self._note_damage(path, error)
+            return None
+
+    def _note_damage(self, path: Path, error: Exception) -> None:
+        is_system_error = isinstance(error, OSError) and error.errno
+        problem = f"cannot be read: {reason_of(error)}" if is_system_error else "is cut short or damaged"
+        self.damaged[path] = f"{path} {problem}"

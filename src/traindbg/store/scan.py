@@ -1,0 +1,59 @@
+"""Reads rows from the files of a table."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from traindbg.store.part import Segment
+from traindbg.store.schemas import plain_schema
+
+
+def read_segment(
+    path: Path,
+    segment: Segment,
+    table: str,
+    *,
+    steps: range | None = None,
+    names: Collection[str] | None = None,
+    columns: list[str] | None = None,
+) -> pa.Table:
+    """The chosen rows of one file. Raises `OSError` or `ValueError` if it is damaged."""
+    schema = _chosen_schema(table, columns)
+    try:
+        rows = _read_file(path, segment, list(dict.fromkeys([*schema.names, "step", "name"])))
+        if steps is not None:
+            within = pc.and_(pc.greater_equal(rows["step"], steps.start), pc.less(rows["step"], steps.stop))
+            rows = rows.filter(within)
+        if names is not None:
+            rows = rows.filter(pc.is_in(rows["name"], pa.array(list(names), pa.string())))
+        return rows.select(schema.names).cast(schema)
+    except (pa.ArrowException, KeyError) as error:
+        raise ValueError(str(error)) from error
+
+
+def concatenate(pieces: list[pa.Table], table: str, columns: list[str] | None = None) -> pa.Table:
+    return pa.concat_tables(pieces) if pieces else _chosen_schema(table, columns).empty_table()
+
+
+def _chosen_schema(table: str, columns: list[str] | None) -> pa.Schema:
+    schema = plain_schema(table)
+    return schema if columns is None else pa.schema([schema.field(name) for name in columns])
+
+
+def _read_file(path: Path, segment: Segment, columns: list[str]) -> pa.Table:
+    with pa.OSFile(os.fsencode(path)) as file:
+        if file.size() < segment.size:
+            raise ValueError("The file is shorter than it was written.")
+        if path.suffix == ".parquet":
+            parquet = pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
+            return parquet.read(columns, use_threads=False)
+        committed = file.read_buffer(segment.size)
+    rows = pa.ipc.open_stream(committed, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all().select(columns)
+    rows.validate(full=True)  # A stream has no checksums, and a wrong offset would crash whoever follows it.
+    return rows

@@ -1,0 +1,41 @@
+"""The tables of a run, and their columns."""
+
+from __future__ import annotations
+
+import pyarrow as pa
+
+from traindbg.records import Stats
+
+TEXT = pa.dictionary(pa.int32(), pa.string())
+SHAPE = pa.list_(pa.field("element", pa.int64()))
+
+COUNT_COLUMNS = ("count", *Stats._fields[1:5])
+VALUE_COLUMNS = Stats._fields[5:]
+
+
+def _table(*columns: tuple[str, pa.DataType]) -> pa.Schema:
+    # `seq` numbers a part's rows in execution order.
+    return pa.schema(
+        [("step", pa.int64()), ("rank", pa.int32()), *columns, ("attempt", pa.int32()), ("seq", pa.int64())]
+    )
+
+
+SCHEMAS: dict[str, pa.Schema] = {
+    "stats": _table(
+        ("model", TEXT),
+        ("name", TEXT),
+        ("call", pa.int64()),
+        ("dtype", TEXT),
+        ("shape", SHAPE),
+        *((name, pa.int64()) for name in COUNT_COLUMNS),
+        *((name, pa.float64()) for name in VALUE_COLUMNS),
+        ("module", TEXT),
+        ("role", TEXT),
+    ),
+    "scalars": _table(("name", TEXT), ("value", pa.float64())),
+}
+
+
+def plain_schema(table: str) -> pa.Schema:
+    """A table's schema as readers get it, with ordinary strings."""
+    return pa.schema([field.with_type(pa.string()) if field.type == TEXT else field for field in SCHEMAS[table]])

@@ -1,0 +1,235 @@
+"""The job's side of a run folder. Nothing here raises into the job, or waits for the disk without a bound.
+
+Importing this loads neither NumPy nor PyArrow: a script may still have to set `OMP_NUM_THREADS` and the like.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from traindbg.endpoints.endpoint import Endpoint
+from traindbg.records import Finding, Gap, RowLabel, Rows, RunState
+from traindbg.store.documents import to_document
+from traindbg.store.files import reason_of, write_json
+from traindbg.store.liveness import LifeLock
+from traindbg.store.part import FINDINGS_FILE, STATUS_FILE, PartStatus, create_part
+from traindbg.store.quiet_arrow import import_arrow
+
+if TYPE_CHECKING:
+    from traindbg.store.tables import PartTables
+
+# Step, labels, the bytes of the values, and scalars.
+QueuedRows = tuple[int, list[RowLabel], bytes, tuple[tuple[str, float], ...]]
+
+FLUSH_SECONDS = 0.8
+CLOSE_SECONDS = 15.0
+QUEUE_DEPTH = 16_384
+QUEUE_BYTES = 32 << 20
+MAX_GAPS = 100
+
+_FOLD = None  # The marker that keeps a fold in order with the rows.
+
+
+class RunWriter:
+    """Writes one rank's part of a run, on one background thread."""
+
+    def __init__(self, folder: Path, rank: int = 0) -> None:
+        self.folder = folder
+        self.rank = rank
+        self.steps = 0
+        self._pid = os.getpid()
+        self._state: RunState = "running"
+        self._step = 0  # The one in progress.
+        self._labels: list[RowLabel] = []
+        self._findings: dict[str, Finding] = {}
+        self._findings_on_disk: list[Finding] = []
+        self._gaps: dict[tuple[str, str], Gap] = {}
+        self._queue: Endpoint[QueuedRows | None] = Endpoint("stats", depth=QUEUE_DEPTH, byte_budget=QUEUE_BYTES)
+        self._thread: threading.Thread | None = None
+        self._tables: PartTables | None = None
+        self._closed = False
+        self._writes_rows = True
+        self._part = folder / f"rank{rank}"  # Stands in if no part can be made, so that paths can still be formed.
+        self._lock: LifeLock | None = None
+        self._status: PartStatus | None = None
+        with self._failure_as_gap():
+            self.folder = folder.absolute()  # The job may change its directory.
+            self._part, attempt = create_part(self.folder, rank)
+            self._lock = LifeLock(self._part)
+            now, host = time.time(), os.uname().nodename
+            self._status = PartStatus(rank, attempt, "running", 0, host, self._pid, now, now, self._lock.kernel)
+            self._publish("running", 0)
+
+    @property
+    def findings(self) -> list[Finding]:
+        return list(self._findings.values())
+
+    @property
+    def gaps(self) -> list[Gap]:
+        return list(self._gaps.values())
+
+    def start(self) -> None:
+        """Import all that writing needs, here on the caller's thread, and start the background thread."""
+        if self._thread is None and self._is_open():
+            with self._failure_as_gap():
+                self._open_tables()
+            with self._failure_as_gap():
+                self._start_thread()
+
+    def add_rows(self, rows: Rows) -> None:
+        """Queue a copy of `rows`."""
+        try:
+            self._step = rows.step + rows.ends_step
+            if rows.ends_step and self._step > self.steps:
+                self.steps = self._step
+            if not (self._writes_rows and (rows.labels or rows.scalars) and self._is_open()):
+                return
+            # Most steps repeat the last one's labels. Sharing them spares the thread and the garbage collector.
+            if rows.labels != self._labels:
+                self._labels = list(rows.labels)
+            values = rows.values.tobytes()
+            size = 3 * len(values) + 100 * len(rows.scalars)  # A label takes about twice the room of its values.
+            if not self._queue.put((rows.step, self._labels, values, tuple(rows.scalars)), size):
+                self.add_gap(Gap("statistics", rows.step, "The disk fell behind, so some steps' rows were dropped"))
+        except Exception as error:
+            self._stop_writing_rows(error)
+
+    def add_finding(self, finding: Finding) -> None:
+        """Record a finding under this rank. It replaces an earlier one with the same key."""
+        self._findings[finding.key] = finding if finding.rank == self.rank else replace(finding, rank=self.rank)
+
+    def add_gap(self, gap: Gap) -> None:
+        """Record a loss. Repeats count once, at their first step."""
+        if len(self._gaps) < MAX_GAPS:
+            self._gaps.setdefault((gap.part, gap.reason), gap)
+
+    def fold_into_step_zero(self) -> None:
+        """Make all that was recorded so far a part of step 0: it was no training, which only begins now."""
+        if not self._is_open():
+            return
+        self.steps = self._step = 0
+        self._queue.put(_FOLD, force=True)
+        for finding in self.findings:
+            self._findings[finding.key] = replace(finding, step=0, last_step=finding.last_step and 0)
+        for gap in self.gaps:
+            self._gaps[gap.part, gap.reason] = replace(gap, step=0)
+
+    def tensor_path(self, name: str) -> Path:
+        """Where this rank may write `<name>.safetensors`. If the folder is gone, that write is what fails."""
+        path = self._part / f"{name}.safetensors"
+        with suppress(OSError, ValueError):
+            if self._part.is_dir():
+                path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def close(self, state: RunState) -> None:
+        """Write what is left and the final state, waiting at most `CLOSE_SECONDS`."""
+        if not self._is_open():
+            return
+        self._state = state
+        self._closed = True
+        self._queue.wake()
+        if self._thread is None:
+            with self._failure_as_gap():
+                if self._queue.counters.fill:
+                    self._open_tables()
+            try:
+                self._start_thread()
+            except RuntimeError:  # Python 3.12 starts no threads once it is exiting.
+                self._write_until_closed()
+        if self._thread is not None:
+            self._thread.join(CLOSE_SECONDS)
+            if self._thread.is_alive():
+                reason = f"The disk did not take the last rows within {CLOSE_SECONDS:g} seconds"
+                self.add_gap(Gap("run folder", self._step, reason))
+
+    def _is_open(self) -> bool:
+        return not self._closed and os.getpid() == self._pid
+
+    def _open_tables(self) -> None:
+        if self._status is not None:
+            import_arrow()
+            from traindbg.store.tables import PartTables
+
+            self._tables = PartTables(self._part, self.rank, self._status.attempt)
+
+    def _start_thread(self) -> None:
+        thread = threading.Thread(target=self._write_until_closed, name="traindbg-writer", daemon=True)
+        thread.start()
+        self._thread = thread
+
+    def _write_until_closed(self) -> None:
+        while not self._closed:
+            queued = self._queue.take_all(after=FLUSH_SECONDS)
+            steps_on_disk = self.steps
+            # Rows that came since are taken too, so that the count never runs ahead of the rows.
+            self._write_rows(queued + self._queue.take_all())
+            self._publish("running", steps_on_disk)
+        self._write_rows(self._queue.take_all())
+        self._publish(self._state, self.steps)  # Before compacting, which the job may not wait for.
+        if self._tables is not None:
+            with self._failure_as_gap():
+                if self._writes_rows:
+                    self._tables.compact()
+            self._tables.close()
+            self._publish(self._state, self.steps)
+        if self._lock is not None:
+            self._lock.release()
+
+    def _write_rows(self, queued: list[QueuedRows | None]) -> None:
+        if self._tables is None or not self._writes_rows:
+            return
+        for is_fold, group in groupby(queued, lambda item: item is _FOLD):
+            rows = [item for item in group if item is not None]
+            try:
+                if is_fold:
+                    self._tables.fold_into_step_zero()
+                else:
+                    self._tables.append(rows)
+            except Exception as error:
+                self._stop_writing_rows(error, rows[0][0] if rows else 0)
+                return
+
+    def _publish(self, state: RunState, steps: int) -> None:
+        """Write the findings and `part.json`. They are small, so they are still tried when rows no longer fit."""
+        if self._status is None:
+            return
+        with self._failure_as_gap():
+            findings = self.findings
+            if findings != self._findings_on_disk:
+                write_json(self._part / FINDINGS_FILE, to_document(findings))
+                self._findings_on_disk = findings
+        with self._failure_as_gap():
+            status = replace(
+                self._status,
+                state=state,
+                steps=steps,
+                updated=time.time(),
+                findings=len(self._findings_on_disk),
+                gaps=self.gaps,
+                tables={} if self._tables is None else self._tables.segments,
+            )
+            write_json(self._part / STATUS_FILE, to_document(status))
+            if self._tables is not None:
+                self._tables.delete_replaced()
+
+    @contextmanager
+    def _failure_as_gap(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._stop_writing_rows(error)
+
+    def _stop_writing_rows(self, error: Exception, step: int | None = None) -> None:
+        if self._writes_rows:
+            self._writes_rows = False
+            gap = Gap("run folder", self._step if step is None else step, f"Writing stopped: {reason_of(error)}")
+            self._gaps[gap.part, gap.reason] = gap
