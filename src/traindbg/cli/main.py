@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
-import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -21,6 +20,10 @@ CLOSED_PIPE_STATUS = 141  # What a shell shows for a program that SIGPIPE ended.
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise TraindbgError(f"{message}. See `{self.prog} --help`.")
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        sys.stdout.flush()  # A closed pipe must show while `main` can still catch it.
+        super().exit(status, message)
 
 
 class _PrintVersion(argparse.Action):
@@ -46,7 +49,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return CLOSED_PIPE_STATUS
     except KeyboardInterrupt:
         # Left uncaught, it makes Python clean up and then die by SIGINT, which is what stops a calling shell loop.
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
         sys.excepthook = lambda *_: None
         raise
     return status

@@ -10,11 +10,14 @@ from contextlib import suppress
 from traindbg.launch.tracebacks import strip_our_frames
 
 
-def report_ending(error: BaseException | None) -> int:
-    """Prints what Python would for a script that ended so, and gives its status. Call it outside any `except`."""
+def report_ending(error: BaseException | None) -> SystemExit | KeyboardInterrupt:
+    """Prints what Python would for a script that ended so, and returns what to raise for the same exit status.
+
+    Call it outside any `except`, or a failing `sys.excepthook` gets a context that it would not have had.
+    """
     flush_streams()
     if error is None:
-        return 0
+        return SystemExit(0)
     if isinstance(error, SystemExit):
         return _report_exit(error)
 
@@ -29,7 +32,7 @@ def report_ending(error: BaseException | None) -> int:
     except BaseException as hook_error:
         _print_error("Error in sys.excepthook:", hook_error)
         _print_error("\nOriginal exception was:", error)
-    return 1
+    return KeyboardInterrupt() if type(error) is KeyboardInterrupt else SystemExit(1)
 
 
 def wait_for_threads_and_atexit() -> None:
@@ -51,11 +54,11 @@ def flush_streams() -> None:
             stream.flush()  # type: ignore[union-attr]
 
 
-def _report_exit(request: SystemExit) -> int:
+def _report_exit(request: SystemExit) -> SystemExit:
     if request.code is None or isinstance(request.code, int):
-        return request.code or 0
+        return SystemExit(request.code)
     _print(request.code)
-    return 1
+    return SystemExit(1)
 
 
 def _print_error(heading: str, error: BaseException) -> None:

@@ -34,7 +34,7 @@ class Job:
         options: Options,
         own_imports: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
-        self.folder = create_run(out, command).absolute()  # The script may change directory.
+        self.folder = create_run(out, command)
         self.on_stuck: Callable[[], None] | None = None
         self._options = options
         self._own_imports = own_imports

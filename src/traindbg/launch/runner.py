@@ -19,7 +19,7 @@ from traindbg.records import Options
 def run_and_exit(target: Target, out: Path | None, options: Options) -> NoReturn:
     target.become_main()
     if not target.exists():
-        sys.exit(report_ending(_execute(target)))  # Python's own message, and no run folder.
+        raise report_ending(_execute(target))  # Python's own message, and no run folder.
 
     shadowing = Shadowing(target.import_folder)
     shadowing.step_aside()
@@ -29,15 +29,10 @@ def run_and_exit(target: Target, out: Path | None, options: Options) -> NoReturn
     job.start()
 
     error = _execute(target)
-    status = report_ending(error)
+    ending = report_ending(error)
     wait_for_threads_and_atexit()
     _close(job, error)
-
-    if job.halted:
-        sys.exit(HALTED_STATUS)
-    if isinstance(error, KeyboardInterrupt) and status == 1:
-        raise KeyboardInterrupt  # The command line turns this into a silent death by SIGINT.
-    sys.exit(status)
+    raise SystemExit(HALTED_STATUS) if job.halted else ending
 
 
 def _execute(target: Target) -> BaseException | None:
