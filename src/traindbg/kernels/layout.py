@@ -16,8 +16,10 @@ class Layout(NamedTuple):
     size: int  # Elements, repeats left out.
     reach: int  # From the first element to the last, in the unit of `strides`.
 
-    def is_dense(self, item_stride: int = 1) -> bool:
-        return not self.strides or self.strides == (item_stride,)
+    @property
+    def is_dense(self) -> bool:
+        """Whether the elements lie side by side, for strides that count elements."""
+        return self.strides in ((), (1,))
 
 
 def simplify(shape: Sequence[int], strides: Sequence[int]) -> Layout:

@@ -1,0 +1,88 @@
+"""Loads the kernel's object file, and makes a Python function of it."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import binding
+
+ENTRY = "traindbg_entry"
+WORKER = "traindbg_worker"
+_METH_FASTCALL = 0x80
+_DIGEST_SIZE = hashlib.sha256().digest_size
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+class Kernel:
+    """The loaded code. It is never unloaded, since `scan` may be called until the interpreter's last moment."""
+
+    def __init__(self, code: bytes) -> None:
+        engine = binding.create_mcjit_compiler(binding.parse_assembly(""), host_machine())
+        engine.add_object_file(binding.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        entry, worker = engine.get_function_address(ENTRY), engine.get_function_address(WORKER)
+        if not (entry and worker):
+            raise RuntimeError("the compiled kernel has no entry point")
+        engine.detach()
+        self._links = (ctypes.c_int64 * 4)(worker)  # Laid out as `passes.Links`.
+        method = _MethodDef(b"scan", entry, _METH_FASTCALL, None)
+        _python_api("Py_IncRef", None, ctypes.py_object)((method, self._links))
+        # A call through ctypes would cost several times as much as measuring a small tensor.
+        new_function = _python_api(
+            "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+        )
+        # scan(format index, address, bytes, row's address, threads) -> whether a value is NaN or Inf. It checks nothing.
+        self.scan: Callable[[int, int, int, int, int], bool] = new_function(
+            ctypes.addressof(method), ctypes.addressof(self._links), None
+        )
+
+    def use_openmp_of(self, library: ctypes.CDLL) -> None:
+        """Lets `scan` run on the OpenMP threads that a loaded library uses, if it uses any."""
+        names = "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"
+        if all(hasattr(library, name) for name in names):
+            self._links[1:] = [ctypes.cast(library[name], ctypes.c_void_p).value for name in names]
+
+    def stop_using_openmp(self) -> None:
+        self._links[1] = 0
+
+    @property
+    def uses_openmp(self) -> bool:
+        return bool(self._links[1])
+
+
+def host() -> tuple[str, str, str]:
+    """This machine's target triple, CPU and CPU features."""
+    return binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+
+
+def host_machine() -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    triple, cpu, features = host()
+    return binding.Target.from_triple(triple).create_target_machine(cpu, features, opt=2, jit=True)
+
+
+def seal(code: bytes) -> bytes:
+    """Adds a checksum, as a damaged object file would crash the process that loads it."""
+    return hashlib.sha256(code).digest() + code
+
+
+def unseal(sealed: bytes) -> bytes | None:
+    code = sealed[_DIGEST_SIZE:]
+    return code if seal(code) == sealed else None
+
+
+def _python_api(name: str, result: Any, *parameters: Any) -> Any:
+    # A prototype of our own, because the attributes of `ctypes.pythonapi` are shared with the job.
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
