@@ -1,20 +1,74 @@
-"""What a job prints about itself on stderr."""
+"""What a job prints about itself, on its real stderr. Nothing here raises."""
 
 from __future__ import annotations
 
+import os
 import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 
 from traindbg.records import Finding, RunState
+from traindbg.report.finding_text import SEVERITY_STYLES, position, whereabouts
+from traindbg.report.run_text import findings_lines, gap_lines, next_command, verdict
+from traindbg.report.styled import Line, Screen
+from traindbg.report.trend import Series, read_trend
+from traindbg.store.reader import Run
 from traindbg.store.writer import RunWriter
 
 
 def print_job_end(writer: RunWriter, state: RunState) -> None:
-    for finding in writer.findings:
-        print_alert(finding)
-    for gap in writer.gaps:
-        print(gap, file=sys.__stderr__)
-    print(f"traindbg: {state} after {writer.steps} steps.\n  {writer.folder}", file=sys.__stderr__)
+    """The report of a closed writer. All but the trends comes from memory."""
+    if not _print(partial(_job_end_lines, writer, state)):
+        for finding in writer.findings:  # A detail that can't be shown must not hide the fault.
+            print_alert(finding)
 
 
 def print_alert(finding: Finding) -> None:
-    print(f"traindbg: {finding.severity}: {finding.message}", file=sys.__stderr__)
+    """A short notice, while the job goes on."""
+    _print(lambda _: _alert_lines(finding))
+
+
+def _job_end_lines(writer: RunWriter, state: RunState, screen: Screen) -> list[Line]:
+    alarms = [finding for finding in writer.findings if finding.severity != "info"]
+    lines = findings_lines(alarms, screen, writer.folder, partial(_trend, writer), name_ranks=writer.rank != 0)
+    lines += gap_lines(writer.gaps)
+    return [
+        *([[], *lines] if lines else []),
+        verdict(state, writer.steps, writer.findings, writer.gaps, f"rank {writer.rank} " if writer.rank else ""),
+        next_command("report", writer.folder),
+    ]
+
+
+def _trend(writer: RunWriter, finding: Finding) -> list[Series]:
+    if writer.is_writing:  # The disk hangs, and reading would hang too.
+        return []
+    with suppress(Exception):
+        run = Run(writer.folder)
+        return read_trend(run, [part for part in run.parts if part.status.rank == writer.rank][-1], finding)
+    return []
+
+
+def _alert_lines(finding: Finding) -> list[Line]:
+    place = whereabouts(finding, [finding.rank] if finding.rank else [])
+    tag = (f"{finding.severity}[{finding.kind}]", SEVERITY_STYLES[finding.severity])
+    return [
+        [("traindbg: ", "bold"), tag, (f": {finding.message}", "bold")],
+        [(" " * len("traindbg: ") + place + (f", at {position(finding.source)}" if finding.source else ""), "")],
+    ]
+
+
+def _print(lines_for: Callable[[Screen], list[Line]]) -> bool:
+    stream = sys.__stderr__
+    if stream is None:
+        return False
+    try:
+        screen = Screen.of(stream)
+        content = screen.render(lines_for(screen)).encode(screen.encoding)
+        stream.flush()
+        # Past the stream's buffer: bytes stuck there would fail Python's last flush, and change the job's status.
+        while content:
+            content = content[os.write(stream.fileno(), content) :]
+    except Exception:
+        return False
+    return True

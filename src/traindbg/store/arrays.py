@@ -1,11 +1,11 @@
 """Arrow arrays made from raw buffers, and read from them.
 
-`pyarrow.array` and its kin import pandas on first use, which a background thread must not do to a job.
+`pyarrow.array` and its kin import pandas on first use, which is slow, and no background thread may do to a job.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -15,14 +15,17 @@ from numpy.typing import NDArray
 
 from traindbg.store.schemas import SHAPE
 
-_ARROW_TYPES = {"int32": pa.int32(), "int64": pa.int64(), "float64": pa.float64()}
-_TYPE_OF = {np.dtype(name): kind for name, kind in _ARROW_TYPES.items()}
-
 
 def numbers(values: NDArray[Any], valid: NDArray[np.bool_] | None = None) -> pa.Array:
     bitmap = None if valid is None else pa.py_buffer(np.packbits(valid, bitorder="little"))
     data = pa.py_buffer(np.ascontiguousarray(values))
-    return pa.Array.from_buffers(_TYPE_OF[values.dtype], len(values), [bitmap, data])
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [bitmap, data])
+
+
+def strings(values: Iterable[str]) -> pa.Array:
+    encoded = [text.encode(errors="backslashreplace") for text in values]
+    offsets = _offsets(np.array([len(text) for text in encoded], np.int32))
+    return pa.Array.from_buffers(pa.string(), len(encoded), [None, offsets, pa.py_buffer(b"".join(encoded))])
 
 
 def texts(choices: Sequence[str | None], picks: NDArray[np.intp]) -> pa.Array:
@@ -30,11 +33,8 @@ def texts(choices: Sequence[str | None], picks: NDArray[np.intp]) -> pa.Array:
     codes: dict[str, int] = {}
     choice_codes = [-1 if text is None else codes.setdefault(text, len(codes)) for text in choices]
     indices = np.array(choice_codes, np.int32)[picks]
-    encoded = [text.encode(errors="backslashreplace") for text in codes] or [b""]
-    offsets = _offsets(np.array([len(text) for text in encoded]))
-    words = pa.Array.from_buffers(pa.string(), len(encoded), [None, offsets, pa.py_buffer(b"".join(encoded))])
     column = numbers(np.maximum(indices, 0), indices >= 0) if -1 in choice_codes else numbers(indices)
-    return pa.DictionaryArray.from_arrays(column, words, safe=False)
+    return pa.DictionaryArray.from_arrays(column, strings(codes or [""]), safe=False)
 
 
 def shapes(choices: Sequence[Sequence[int]], picks: NDArray[np.intp]) -> pa.Array:

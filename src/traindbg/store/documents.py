@@ -10,6 +10,8 @@ from functools import cache
 from types import UnionType
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
+from traindbg.records import Finding
+
 Record = TypeVar("Record")
 
 
@@ -30,6 +32,12 @@ def to_document(value: Any) -> Any:
     if hasattr(value, "tolist"):  # NumPy's numbers and arrays.
         return to_document(value.tolist())
     return str(value)
+
+
+def finding_document(finding: Finding) -> dict[str, Any]:
+    """A finding as the commands give it, with `file` and `line` at the top level."""
+    source = finding.source
+    return {**to_document(finding), "file": source and source.file, "line": source and source.line}
 
 
 def from_document(kind: type[Record], document: object) -> Record:

@@ -6,10 +6,12 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from traindbg.store import arrays
 from traindbg.store.part import Segment
 from traindbg.store.schemas import plain_schema
 
@@ -28,17 +30,17 @@ def read_segment(
     try:
         rows = _read_file(path, segment, list(dict.fromkeys([*schema.names, "step", "name"])))
         if steps is not None:
-            within = pc.and_(pc.greater_equal(rows["step"], steps.start), pc.less(rows["step"], steps.stop))
-            rows = rows.filter(within)
+            start, stop = arrays.numbers(np.array([steps.start, steps.stop], np.int64))
+            rows = rows.filter(pc.and_(pc.greater_equal(rows["step"], start), pc.less(rows["step"], stop)))
         if names is not None:
-            rows = rows.filter(pc.is_in(rows["name"], pa.array(list(names), pa.string())))
+            rows = rows.filter(pc.is_in(rows["name"], arrays.strings(names)))
         return rows.select(schema.names).cast(schema)
     except (pa.ArrowException, KeyError) as error:
         raise ValueError(str(error)) from error
 
 
 def concatenate(pieces: list[pa.Table], table: str, columns: list[str] | None = None) -> pa.Table:
-    return pa.concat_tables(pieces) if pieces else _chosen_schema(table, columns).empty_table()
+    return pa.concat_tables(pieces) if pieces else pa.Table.from_batches([], _chosen_schema(table, columns))
 
 
 def _chosen_schema(table: str, columns: list[str] | None) -> pa.Schema:

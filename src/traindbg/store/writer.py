@@ -76,6 +76,11 @@ class RunWriter:
     def gaps(self) -> list[Gap]:
         return list(self._gaps.values())
 
+    @property
+    def is_writing(self) -> bool:
+        """Whether the background thread is at work. After `close`, that means the disk hangs."""
+        return self._thread is not None and self._thread.is_alive()
+
     def start(self) -> None:
         """Import all that writing needs, here on the caller's thread, and start the background thread."""
         if self._thread is None and self._is_open():
@@ -87,20 +92,13 @@ class RunWriter:
     def add_rows(self, rows: Rows) -> None:
         """Queue a copy of `rows`."""
         try:
-            self._step = rows.step + rows.ends_step
-            if rows.ends_step and self._step > self.steps:
-                self.steps = self._step
-            if not (self._writes_rows and (rows.labels or rows.scalars) and self._is_open()):
-                return
-            # Most steps repeat the last one's labels. Sharing them spares the thread and the garbage collector.
-            if rows.labels != self._labels:
-                self._labels = list(rows.labels)
-            values = rows.values.tobytes()
-            size = 3 * len(values) + 100 * len(rows.scalars)  # A label takes about twice the room of its values.
-            if not self._queue.put((rows.step, self._labels, values, tuple(rows.scalars)), size):
-                self.add_gap(Gap("statistics", rows.step, "The disk fell behind, so some steps' rows were dropped"))
+            if self._writes_rows and (rows.labels or rows.scalars) and self._is_open():
+                self._queue_rows(rows)
         except Exception as error:
             self._stop_writing_rows(error)
+        self._step = rows.step + rows.ends_step
+        if rows.ends_step and self._step > self.steps:
+            self.steps = self._step
 
     def add_finding(self, finding: Finding) -> None:
         """Record a finding under this rank. It replaces an earlier one with the same key."""
@@ -147,12 +145,21 @@ class RunWriter:
                 self._write_until_closed()
         if self._thread is not None:
             self._thread.join(CLOSE_SECONDS)
-            if self._thread.is_alive():
-                reason = f"The disk did not take the last rows within {CLOSE_SECONDS:g} seconds"
-                self.add_gap(Gap("run folder", self._step, reason))
+        if self.is_writing:
+            reason = f"The disk did not take the last rows within {CLOSE_SECONDS:g} seconds"
+            self.add_gap(Gap("run folder", self._step, reason))
 
     def _is_open(self) -> bool:
         return not self._closed and os.getpid() == self._pid
+
+    def _queue_rows(self, rows: Rows) -> None:
+        # Most steps repeat the last one's labels. Sharing them spares the thread and the garbage collector.
+        if rows.labels != self._labels:
+            self._labels = list(rows.labels)
+        values = rows.values.tobytes()
+        size = 3 * len(values) + 100 * len(rows.scalars)  # A label takes about twice the room of its values.
+        if not self._queue.put((rows.step, self._labels, values, tuple(rows.scalars)), size):
+            self.add_gap(Gap("statistics", rows.step, "The disk fell behind, so some steps' rows were dropped"))
 
     def _open_tables(self) -> None:
         if self._status is not None:

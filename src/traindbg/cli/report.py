@@ -1,0 +1,39 @@
+"""`traindbg report`: the findings of a run."""
+
+from __future__ import annotations
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+from traindbg.cli.output import print_json, print_lines, print_skipped
+from traindbg.errors import TraindbgError
+
+
+def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser(
+        "report",
+        help="show what went wrong in a run",
+        description="Show the findings of a run, likeliest root cause first. The job may still be running.",
+    )
+    parser.add_argument("run", metavar="RUN", type=Path, help="a run folder")
+    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    parser.add_argument("--fail-on", choices=["warning", "error"], help="exit 1 if a finding is at least this severe")
+    parser.set_defaults(handler=report)
+
+
+def report(args: argparse.Namespace) -> int:
+    from traindbg.report.run_text import run_lines
+    from traindbg.report.summary import reaches, report_document
+    from traindbg.store.reader import Run
+
+    run = Run(args.run)
+    fails = bool(args.fail_on) and reaches(run.findings, args.fail_on)
+    if args.fail_on and not fails and run.damaged:
+        raise TraindbgError(f"{next(iter(run.damaged.values()))}, so --fail-on cannot tell whether the run is healthy.")
+    if args.json:
+        print_json(report_document(run))
+        print_skipped(run.damaged.values())
+    else:
+        print_lines(partial(run_lines, run))
+    return int(fails)

@@ -1,0 +1,37 @@
+"""`traindbg sql`: a query over a run."""
+
+from __future__ import annotations
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+from traindbg.cli.output import print_json, print_lines, print_skipped
+
+
+def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser(
+        "sql",
+        help="query a run's statistics",
+        description="Run a DuckDB query over the views stats, scalars and findings. The job may still be running.",
+        epilog='"describe stats" lists the columns of a view.',
+    )
+    parser.add_argument("run", metavar="RUN", type=Path, help="a run folder")
+    parser.add_argument("query", metavar="QUERY", help='such as "select name, max(rms) from stats group by name"')
+    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    parser.set_defaults(handler=sql)
+
+
+def sql(args: argparse.Namespace) -> int:
+    from traindbg.report.table_text import table_lines
+    from traindbg.store.query import query
+    from traindbg.store.reader import Run
+
+    run = Run(args.run)
+    answer = query(run, args.query)
+    if args.json:
+        print_json({"rows": [dict(zip(answer.columns, row, strict=True)) for row in answer.rows]})
+    else:
+        print_lines(partial(table_lines, answer.columns, answer.rows))
+    print_skipped(run.damaged.values())
+    return 0

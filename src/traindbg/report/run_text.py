@@ -1,0 +1,100 @@
+"""A whole run as text: its findings, what was lost, and a verdict of two lines."""
+
+from __future__ import annotations
+
+import shlex
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from traindbg.records import Finding, Gap, RunState
+from traindbg.report import words
+from traindbg.report.finding_text import SEVERITY_STYLES, finding_lines
+from traindbg.report.styled import Line, Screen
+from traindbg.report.summary import root_cause_first
+from traindbg.report.trend import Series, read_trend
+from traindbg.store.reader import Run
+
+MOST_FINDINGS = 10
+
+
+def run_lines(run: Run, screen: Screen) -> list[Line]:
+    """The text of `traindbg report`."""
+    part_of = {id(finding): part for part, finding in run.findings_by_part}
+    lines = findings_lines(
+        run.findings,
+        screen,
+        run.path,
+        lambda finding: read_trend(run, part_of[id(finding)], finding),
+        name_ranks=run.ranks != [0],
+    )
+    subject = f"{len(run.ranks):,} ranks " if len(run.ranks) > 1 else ""
+    lines += gap_lines(run.gaps)
+    lines.append(verdict(run.state, run.steps, run.findings, run.gaps, subject))
+    lines.append(next_command("sql", run.path, '"from stats limit 10"'))
+    return lines
+
+
+def findings_lines(
+    findings: Sequence[Finding],
+    screen: Screen,
+    folder: Path,
+    trend_of: Callable[[Finding], list[Series]],
+    *,
+    name_ranks: bool,
+) -> list[Line]:
+    groups = _alike_across_ranks(findings)
+    lines: list[Line] = []
+    for group in groups[:MOST_FINDINGS]:
+        ranks = [finding.rank for finding in group] if name_ranks else []
+        lines += [*finding_lines(group[0], screen, folder=folder, trend=trend_of(group[0]), ranks=ranks), []]
+    if len(groups) > MOST_FINDINGS:
+        more = words.counted(len(groups) - MOST_FINDINGS, "more finding")
+        lines += [[(f"... and {more}, which `traindbg report --json` lists.", "")], []]
+    return lines
+
+
+def gap_lines(gaps: Sequence[Gap]) -> list[Line]:
+    lines: list[Line] = []
+    for gap in gaps:
+        since = f", from step {gap.step}" if gap.step else ""
+        lines.append(
+            [("lost", "bold magenta"), (f": {gap.part}{since}: ", "bold"), (" ".join(gap.reason.split("\n")), "")]
+        )
+    return [*lines, []] if lines else []
+
+
+def verdict(state: RunState, steps: int, findings: Sequence[Finding], gaps: Sequence[Gap], subject: str = "") -> Line:
+    done = words.counted(steps, "step")
+    outcome = {
+        "running": f"running, {done} so far",
+        "finished": f"finished {done}",
+        "halted": f"halted after {done}",
+        "failed": f"failed after {done}",
+        "killed": f"killed after {done}",
+    }[state]
+    counts = Counter(group[0].severity for group in _alike_across_ranks(findings))
+    alarms = [words.counted(counts[severity], severity) for severity in ("error", "warning") if counts[severity]]
+    if alarms:
+        found, style = " and ".join(alarms), SEVERITY_STYLES["error" if counts["error"] else "warning"]
+    elif gaps:
+        found, style = "no findings, but the record is incomplete", "yellow"
+    elif state in ("running", "finished"):
+        found, style = "no problems found", "green"
+    else:
+        found, style = "no findings", ""
+    remarks = f" ({words.counted(counts['info'], 'remark')})" if counts["info"] else ""
+    return [("traindbg", "bold"), (f": {subject}{outcome}; ", ""), (found, style), (f"{remarks}.", "")]
+
+
+def next_command(command: str, folder: Path, *arguments: str) -> Line:
+    path = words.short_path(folder)
+    quoted = shlex.quote(f"./{path}" if path.startswith("-") else path)
+    return [("    next", "bold"), (": " + " ".join(["traindbg", command, quoted, *arguments]), "")]
+
+
+def _alike_across_ranks(findings: Sequence[Finding]) -> list[list[Finding]]:
+    groups: dict[object, list[Finding]] = {}
+    for finding in root_cause_first(findings):
+        groups.setdefault((finding.key, finding.severity, finding.step, finding.message), []).append(finding)
+    return list(groups.values())

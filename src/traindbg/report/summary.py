@@ -1,0 +1,35 @@
+"""What a report says, before it is text or JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, get_args
+
+from traindbg.records import Finding, Phase, Severity
+from traindbg.store.documents import finding_document, to_document
+from traindbg.store.reader import Run
+
+_SEVERITIES = get_args(Severity)
+_PHASES = (*get_args(Phase), None)
+
+
+def root_cause_first(findings: Iterable[Finding]) -> list[Finding]:
+    """Errors first, and among equals the one that began earliest."""
+    return sorted(findings, key=lambda each: (_SEVERITIES.index(each.severity), each.step, _PHASES.index(each.phase)))
+
+
+def reaches(findings: Iterable[Finding], severity: Severity) -> bool:
+    """Whether any finding is at least that severe."""
+    return any(_SEVERITIES.index(finding.severity) <= _SEVERITIES.index(severity) for finding in findings)
+
+
+def report_document(run: Run) -> dict[str, Any]:
+    findings = [finding_document(finding) for finding in root_cause_first(run.findings)]
+    about = {
+        "state": run.state,
+        "steps": run.steps,
+        "ranks": len(run.ranks),
+        "path": str(run.path.absolute()),
+        "command": run.command,
+    }
+    return {"run": about, "findings": findings, "gaps": to_document(run.gaps)}

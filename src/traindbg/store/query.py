@@ -1,0 +1,164 @@
+"""SQL over a run, by DuckDB: the views `stats`, `scalars` and `findings`."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+from traindbg.errors import TraindbgError
+from traindbg.store.documents import finding_document
+from traindbg.store.part import Segment
+from traindbg.store.reader import Run
+from traindbg.store.scan import concatenate, read_segment
+from traindbg.store.schemas import SCHEMAS
+
+_FINDING_COLUMNS = {
+    "kind": "VARCHAR",
+    "severity": "VARCHAR",
+    "step": "BIGINT",
+    "rank": "INTEGER",
+    "phase": "VARCHAR",
+    "model": "VARCHAR",
+    "module": "VARCHAR",
+    "op": "VARCHAR",
+    "file": "VARCHAR",
+    "line": "INTEGER",
+    "samples": "BIGINT[]",
+    "parameters": "VARCHAR[]",
+    "message": "VARCHAR",
+    "advice": "VARCHAR",
+    "last_step": "BIGINT",
+    "occurrences": "BIGINT",
+    "key": "VARCHAR",
+}
+_NATIVE_TYPES = re.compile(r"BOOLEAN|U?(TINYINT|SMALLINT|INTEGER|BIGINT|HUGEINT)|FLOAT|DOUBLE|VARCHAR")
+_DUCKDB_CONFIG: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+
+
+@dataclass(frozen=True)
+class Answer:
+    columns: list[str]  # Unique.
+    rows: list[tuple[Any, ...]]  # Of None, numbers, text, lists and dictionaries.
+
+
+def query(run: Run, sql: str) -> Answer:
+    """Answer a SELECT. Files that turn out to be damaged are left out, and noted in `run.damaged`."""
+    try:
+        try:
+            return _answer(run, sql)
+        except duckdb.Error as error:
+            if isinstance(error, duckdb.ParserException | duckdb.BinderException | duckdb.CatalogException):
+                raise
+            # DuckDB seldom says which file it choked on. Reading each one finds out, and notices compaction too.
+            for table in SCHEMAS:
+                run.map_segments(table, partial(_verify, table))
+            return _answer(run, sql)
+    except (duckdb.Error, UnicodeError) as error:
+        cause = str(error).partition("\nLINE ")[0]
+        raise TraindbgError(" ".join(cause.split())) from error
+
+
+def _answer(run: Run, sql: str) -> Answer:
+    with _connect(run) as connection:
+        _require_select(connection, sql)
+        result = connection.sql(sql)
+        columns = _unique(result.columns)
+        # Python lacks some of DuckDB's types, so DuckDB turns all but the plainest into JSON itself.
+        native = [bool(_NATIVE_TYPES.fullmatch(str(kind))) for kind in result.types]
+        if all(native):
+            return Answer(columns, result.fetchall())
+        fields = [f"#{number}" if plain else f"to_json(#{number})" for number, plain in enumerate(native, 1)]
+        rows = [
+            tuple(cell if plain or cell is None else json.loads(cell) for cell, plain in zip(row, native, strict=True))
+            for row in result.project(", ".join(fields)).fetchall()
+        ]
+        return Answer(columns, rows)
+
+
+def _require_select(connection: duckdb.DuckDBPyConnection, sql: str) -> None:
+    sql.encode()  # DuckDB takes bytes that are not UTF-8 for an argument of the wrong type.
+    kinds = [statement.type.name for statement in connection.extract_statements(sql)]
+    # PIVOT expands to a CREATE and a SELECT. What is created stays in memory.
+    if not kinds or kinds[-1] != "SELECT" or not set(kinds) <= {"CREATE", "SELECT"}:
+        raise TraindbgError("The query must be a SELECT over the views stats, scalars and findings.")
+
+
+@contextmanager
+def _connect(run: Run) -> Iterator[duckdb.DuckDBPyConnection]:
+    with (
+        tempfile.TemporaryDirectory(prefix="traindbg-sql-") as spill,
+        duckdb.connect(config=_DUCKDB_CONFIG | {"temp_directory": spill}) as connection,
+    ):
+        connection.execute("SET enable_progress_bar = false")
+        files = [file for table in SCHEMAS for file in _create_view(connection, run, table)]
+        findings = [finding_document(finding) for finding in run.findings]
+        connection.execute(f"CREATE TABLE findings AS SELECT {_findings_from_json(findings)}")
+        connection.execute(f"SET allowed_paths = {_sql_list(files)}")
+        connection.execute("SET enable_external_access = false; SET lock_configuration = true")
+        yield connection
+
+
+def _create_view(connection: duckdb.DuckDBPyConnection, run: Run, table: str) -> list[str]:
+    """Define a table's view, and return the files that DuckDB has to read for it."""
+    sources = run.map_segments(table, partial(_source, run, table))
+    files = [source for source in sources if isinstance(source, str)]
+    connection.register("loaded", concatenate([rows for rows in sources if isinstance(rows, pa.Table)], table))
+    connection.execute(f"CREATE SCHEMA IF NOT EXISTS memory_rows; CREATE TABLE memory_rows.{table} AS FROM loaded")
+    connection.unregister("loaded")
+    on_disk = f"FROM read_parquet({_sql_list(files)}, hive_partitioning = false) UNION ALL BY NAME " if files else ""
+    connection.execute(f"CREATE VIEW {table} AS {on_disk}FROM memory_rows.{table}")
+    return files
+
+
+def _source(run: Run, table: str, path: Path, segment: Segment) -> str | pa.Table:
+    """A Parquet file's name where DuckDB can read it in place, and otherwise the file's rows."""
+    if path in run.damaged:
+        raise ValueError("Known to be damaged.")
+    name = os.path.realpath(path)
+    # DuckDB takes a name for a pattern, and wants it in UTF-8.
+    if path.suffix != ".parquet" or re.search(r"[*?\[\\\ud800-\udfff]", name):
+        return read_segment(path, segment, table)
+    if path.stat().st_size != segment.size:
+        raise ValueError("The file is not of the size that was written.")
+    return name
+
+
+def _verify(table: str, path: Path, segment: Segment) -> None:
+    read_segment(path, segment, table)
+
+
+def _findings_from_json(findings: list[dict[str, Any]]) -> str:
+    rows = json.dumps(
+        [{column: finding[column] for column in _FINDING_COLUMNS} for finding in findings], ensure_ascii=False
+    )
+    return f"unnest(from_json({_sql_text(rows)}, {_sql_text(json.dumps([_FINDING_COLUMNS]))}), recursive := true)"
+
+
+def _sql_text(text: str) -> str:
+    return "'" + text.encode(errors="replace").decode().replace("'", "''") + "'"
+
+
+def _sql_list(texts: list[str]) -> str:
+    return f"[{', '.join(map(_sql_text, texts))}]"
+
+
+def _unique(names: list[str]) -> list[str]:
+    unique: list[str] = []
+    for name in names:
+        candidate, number = name, 0
+        while candidate in unique:
+            number += 1
+            candidate = f"{name}_{number}"
+        unique.append(candidate)
+    return unique
