@@ -76,7 +76,7 @@ class Project:
         assert actual.returncode == expected.returncode
         ours = actual.stderr[len(expected.stderr) :]
         assert "Traceback" not in ours and "no report" not in ours
-        assert ours == "" or "traindbg" in ours.strip().splitlines()[0]
+        assert ours == "" or ours.startswith(("traindbg:", "\nlost:"))
         return actual
 
 

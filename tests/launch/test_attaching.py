@@ -86,5 +86,5 @@ def test_real_torch_shows_no_trace_of_us(project):
             raise RuntimeError("training failed") from error
         """,
     )
-    project.assert_same_as_python("train.py")
+    assert "lost:" not in project.assert_same_as_python("train.py").stderr
     assert project.report()["run"]["steps"] == 1

@@ -6,6 +6,7 @@ DEMO = Path(__file__).resolve().parents[2] / "examples/digits.py"
 
 
 def test_the_fixed_demo_is_silent_and_unchanged(project):
-    assert "nan" not in project.assert_same_as_python(DEMO, "--fixed").stdout
+    job = project.assert_same_as_python(DEMO, "--fixed")
+    assert "nan" not in job.stdout and "lost:" not in job.stderr
     report = project.report()
     assert (report["run"]["state"], report["run"]["steps"], report["findings"]) == ("finished", 300, [])

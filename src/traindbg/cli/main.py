@@ -22,7 +22,7 @@ class _Parser(argparse.ArgumentParser):
         raise TraindbgError(f"{message}. See `{self.prog} --help`.")
 
     def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
-        sys.stdout.flush()  # A closed pipe must show while `main` can still catch it.
+        _flush_stdout()
         super().exit(status, message)
 
 
@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = _parse(words)
         status: int = args.handler(args)
-        sys.stdout.flush()
+        _flush_stdout()
     except TraindbgError as error:
         print("traindbg:", *str(error).splitlines(), file=sys.stderr)
         return USAGE_STATUS
@@ -68,3 +68,9 @@ def _parse(words: list[str]) -> argparse.Namespace:
     args = parser.parse_args(["run", *options])
     args.target = target
     return args
+
+
+def _flush_stdout() -> None:
+    """Makes a closed pipe show while `main` can still catch it."""
+    if sys.stdout is not None:
+        sys.stdout.flush()

@@ -69,7 +69,7 @@ class Job:
                     self._finish(error)
             except Exception as failure:
                 with suppress(OSError, ValueError):
-                    print(f"traindbg: no report on {self.folder}: {_describe(failure)}", file=sys.stderr)
+                    print(f"traindbg: no report on {self.folder}: {_describe(failure)}", file=sys.__stderr__)
 
     def _is_starting_process(self) -> bool:
         """Forked children inherit this object, and must leave the run alone."""

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
-from contextlib import redirect_stderr
 from pathlib import Path
 from typing import NoReturn
 
@@ -31,7 +29,7 @@ def run_and_exit(target: Target, out: Path | None, options: Options) -> NoReturn
     error = _execute(target)
     ending = report_ending(error)
     wait_for_threads_and_atexit()
-    _close(job, error)
+    job.close(error)
     raise SystemExit(HALTED_STATUS) if job.halted else ending
 
 
@@ -43,17 +41,11 @@ def _execute(target: Target) -> BaseException | None:
     return None
 
 
-def _close(job: Job, error: BaseException | None) -> None:
-    # By now the script's own `sys.stderr` may be a closed log file, or stdout.
-    with redirect_stderr(sys.__stderr__):
-        job.close(error)
-
-
 def _end_stuck_job(job: Job) -> NoReturn:
     """Ends a script that swallows every halt."""
     try:
         flush_streams()
-        _close(job, None)
+        job.close(None)
         flush_streams()
     finally:
         os._exit(HALTED_STATUS)
