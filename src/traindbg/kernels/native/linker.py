@@ -42,7 +42,7 @@ class Kernel:
         new_function = _python_api(
             "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
         )
-        # scan(format index, address, bytes, row's address, threads) -> whether a value is NaN or Inf. It checks nothing.
+        # scan(format index, address, bytes, row's address, threads) -> whether any is NaN or Inf. It checks nothing.
         self.scan: Callable[[int, int, int, int, int], bool] = new_function(
             ctypes.addressof(method), ctypes.addressof(self._links), None
         )

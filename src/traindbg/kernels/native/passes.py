@@ -33,7 +33,7 @@ def _record(integers: str, floats: str = "") -> Any:
 
 Totals = _record("nan pos_inf neg_inf zeros low high", "sum abs_sum squares")
 # `shift` is 0 in the first pass. In a second one, sums are in units of 2**shift.
-Job = _record("format address count parts part_length rescaling shift totals links")
+Job = _record("format address count parts part_length shift totals links")
 Links = _record("worker parallel thread_number team_size")
 TOTALS_SIZE = Totals.size
 
@@ -84,17 +84,6 @@ def key_at(format: int, address: int, index: int) -> int:
 
 
 @inlined
-def decompose(format: int, key: int) -> tuple[float, int]:
-    """The whole number and the power of two whose product is a finite key's value."""
-    bits, fraction_bits = describe(format)
-    magnitude = -key if key < 0 else key
-    exponent = (magnitude >> fraction_bits) or 1
-    significand = magnitude - ((exponent - 1) << fraction_bits)
-    bias = (1 << (bits - fraction_bits - 2)) - 1
-    return float(-significand if key < 0 else significand), exponent - bias - fraction_bits
-
-
-@inlined
 def ldexp(value: float, power: int) -> float:
     """`value * 2**power`, in integer arithmetic, which no CPU flushes to zero. It must not overflow."""
     bits = bits_of(value)
@@ -110,24 +99,27 @@ def ldexp(value: float, power: int) -> float:
 @inlined
 def value_of(format: int, key: int, shift: int) -> float:
     """A finite key's value, in units of 2**shift."""
-    significand, power = decompose(format, key)
-    return float(ldexp(significand, power - shift))
+    bits, fraction_bits = describe(format)
+    magnitude = -key if key < 0 else key
+    exponent = (magnitude >> fraction_bits) or 1
+    significand = magnitude - ((exponent - 1) << fraction_bits)
+    bias = (1 << (bits - fraction_bits - 2)) - 1
+    return float(ldexp(float(-significand if key < 0 else significand), exponent - bias - fraction_bits - shift))
 
 
 @inlined
 def scan_part(job: Any, address: int, count: int, totals: Any) -> None:
     format = job.format
     infinity = infinity_key(format)
-    iterations = 0 if job.rescaling else count // LANES
-    found = scan_all(format, address, iterations)
-    if found[4] <= -infinity or found[5] >= infinity:
-        found = scan_finite(format, address, iterations)
+    iterations, shift = count // LANES, job.shift
+    found = scan_all(format, address, 0 if shift else iterations, 0)
+    if shift or found[4] <= -infinity or found[5] >= infinity:
+        found = scan_finite(format, address, iterations, shift)
     nan, pos_inf, neg_inf, zeros, low, high, total, abs_total, squares = found
     if nan + pos_inf + neg_inf == iterations * LANES:
         low, high = NO_KEY, -NO_KEY
 
-    # What the vectors left over, or, when rescaling, everything.
-    shift = job.shift
+    # What the vectors left over.
     index = iterations * LANES
     while index < count:
         key = key_at(format, address, index)
@@ -213,9 +205,11 @@ def summarize(job_address: int, links: Any, threads: int, row: Any) -> bool:
     row[MIN], row[MAX] = value_of(format, totals.low, 0), value_of(format, totals.high, 0)
     largest_key = totals.high if totals.high > -totals.low else -totals.low
     # While the largest value is in this range, no sum of squares overflows, and those that underflow don't matter.
-    limit = 2.0**400 if describe(format)[0] == 64 else 2.0**50
-    if largest_key and not 1 / limit < value_of(format, largest_key, 0) < limit:
-        job.rescaling, job.shift = 1, decompose(format, largest_key)[1]
+    # From outside it, `distance` powers of two bring any float in.
+    limit, distance = (2.0**400, 700) if describe(format)[0] == 64 else (2.0**50, 100)
+    largest = value_of(format, largest_key, 0)
+    if largest_key and not 1 / limit < largest < limit:
+        job.shift = distance if largest > 1 else -distance
         run_pass(job_address, links, threads)
 
     # Rounding must not carry a mean past the extremes. This also makes a constant tensor's row exact.
@@ -238,7 +232,7 @@ def entry(self: int, args: Any, _arg_count: int) -> int:
     job.format, job.address = as_integer(args[0]), as_integer(args[1])
     job.count = as_integer(args[2]) // (describe(job.format)[0] >> 3)
     row, threads = float64s_at(as_integer(args[3])), as_integer(args[4])
-    job.rescaling, job.shift, job.totals = 0, 0, new_totals()
+    job.shift, job.totals = 0, new_totals()
     job.part_length = (job.count // (PART_ELEMENTS * MAX_PARTS) + 1) * PART_ELEMENTS
     job.parts = (job.count + job.part_length - 1) // job.part_length or 1
 

@@ -20,6 +20,8 @@ from traindbg.kernels.native.formats import FORMATS, FloatFormat
 LANES = 16
 # A lane adds this many values in float32 before they move to float64, which bounds the rounding error.
 _BLOCK_ITERATIONS = 128
+# The loop is too busy for the CPU's own prefetcher to keep up with main memory.
+_PREFETCH_ITERATIONS = 32
 
 _WORD = ir.IntType(64)
 _DOUBLE = ir.DoubleType()
@@ -43,10 +45,11 @@ def _indices(start: int, count: int) -> Any:
 class _Scan:
     """Emits the loop for one format."""
 
-    def __init__(self, builder: Any, format: FloatFormat, skip_non_finite: bool) -> None:
+    def __init__(self, builder: Any, format: FloatFormat, skip_non_finite: bool, shift: Any) -> None:
         self.builder = builder
         self.format = format
         self.skip_non_finite = skip_non_finite
+        self.shift = shift
         self.sign = 1 << (format.bits - 1)
         self.infinity = self.sign - (1 << format.fraction_bits)
         # Integer accumulators are one register wide, and sums 64 bytes: wider ones would spill on AVX2.
@@ -78,10 +81,17 @@ class _Scan:
         return [*map(builder.load, counts), *self._keys(), *totals]
 
     def _scan_block(self, data: Any, length: Any) -> None:
-        always = self._add_sums, self._add_largest
         if self.skip_non_finite:
-            self._loop(data, length, *always, self._add_least, self._add_zeros, self._add_non_finite)
+            # One loop would run out of registers, and the block stays in the first-level cache.
+            self._loop(data, length, self._add_largest, self._add_least)
+            self._loop(data, length, self._add_zeros, self._add_non_finite)
+            with self.builder.if_else(cgutils.is_null(self.builder, self.shift)) as (plain, rescaled):
+                with plain:
+                    self._loop(data, length, self._add_finite_sums)
+                with rescaled:
+                    self._loop(data, length, self._add_rescaled_sums)
             return
+        always = self._add_all_sums, self._add_largest
         # The loop is bound by instructions. Until a zero comes there are none to count, and after it no less magnitude.
         with self.builder.if_else(self._has_seen_zero()) as (seen, unseen):
             with seen:
@@ -95,6 +105,7 @@ class _Scan:
         builder = self.builder
         with cgutils.for_range(builder, length) as loop:
             lanes = builder.load(builder.gep(data, [loop.index]), align=1)
+            self._prefetch(builder.gep(data, [builder.add(loop.index, _WORD(_PREFETCH_ITERATIONS))]))
             for step in steps:
                 step(lanes)
             body = builder.block
@@ -105,13 +116,40 @@ class _Scan:
         options.operands = (options, no_unrolling)
         body.terminator.set_metadata("llvm.loop", options)
 
-    def _add_sums(self, lanes: Any) -> None:
+    def _add_all_sums(self, lanes: Any) -> None:
+        # Where decoding is free, the integer accumulators' magnitudes serve here too.
+        self._add_sums(self._decode(lanes), self._decode(self._magnitude(lanes)) if self.format.bits > 16 else None)
+
+    def _add_finite_sums(self, lanes: Any) -> None:
+        self._add_sums(self._decode(self._finite_or(lanes, lanes, 0)))
+
+    def _add_rescaled_sums(self, lanes: Any) -> None:
+        """Adds values in units of 2**shift, and gives no subnormal to an instruction that might flush it."""
+        builder = self.builder
+        values = self._decode(self._finite_or(lanes, lanes, 0))
+        width, fraction_bits, bias = (64, 52, 1023) if self.format.bits == 64 else (32, 23, 127)
+        words = ir.VectorType(ir.IntType(width), LANES)
+        sign = -1 << (width - 1)
+
+        def exponent_field(unshifted: int) -> Any:
+            field = self._llvm("smax", builder.sub(_WORD(unshifted), self.shift), _WORD(0))
+            word = builder.trunc(builder.shl(field, _WORD(fraction_bits)), words.element)
+            first = builder.insert_element(_splat(words, 0), word, _WORD(0))
+            return builder.shuffle_vector(first, first, _splat(_indices(0, LANES).type, 0))
+
+        # With an exponent, a subnormal's bits are a normal float, too large by the implicit leading one.
+        bits, least_exponent = builder.bitcast(values, words), exponent_field(1)
+        too_large = builder.bitcast(builder.or_(bits, least_exponent), values.type)
+        excess = builder.bitcast(builder.or_(builder.and_(bits, _splat(words, sign)), least_exponent), values.type)
+        magnitude = builder.and_(bits, _splat(words, ~sign))
+        is_subnormal = builder.icmp_signed("<", magnitude, _splat(words, 1 << fraction_bits))
+        normal = builder.fmul(values, builder.bitcast(exponent_field(bias), values.type))
+        self._add_sums(builder.select(is_subnormal, builder.fsub(too_large, excess), normal))
+
+    def _add_sums(self, decoded: Any, absolute: Any = None) -> None:
         builder = self.builder
         total, abs_total, squares = self.sums
-        lanes = self._finite_or(lanes, lanes, 0)
-        decoded = self._decode(lanes)
-        # Where decoding is free, the integer accumulators' magnitudes serve here too.
-        absolute = self._decode(self._magnitude(lanes)) if self.format.bits > 16 else self._llvm("fabs", decoded)
+        absolute = absolute or self._llvm("fabs", decoded)
         for values in self._split(decoded, self.reals.count):
             self._update(total, builder.fadd, values)
             builder.store(self._llvm("fmuladd", values, values, builder.load(squares)), squares)
@@ -180,6 +218,13 @@ class _Scan:
         self.builder.store(ir.Constant(value.type, None), variable)
         return value
 
+    def _prefetch(self, pointer: Any) -> None:
+        """Never faults, even past the end of the memory."""
+        flag = ir.IntType(32)
+        args = [self.builder.bitcast(pointer, cgutils.voidptr_t), flag(0), flag(3), flag(1)]  # Read, keep, data.
+        prototype = ir.FunctionType(ir.VoidType(), [each.type for each in args])
+        self.builder.call(cgutils.get_or_insert_function(self.builder.module, prototype, "llvm.prefetch.p0"), args)
+
     def _variable(self, start: Any) -> Any:
         return cgutils.alloca_once_value(self.builder, start)
 
@@ -210,20 +255,21 @@ class _Scan:
 
 def _scanner(skip_non_finite: bool) -> Any:
     @intrinsic
-    def scan(_typing: Any, format_index: Any, address: Any, iterations: Any) -> Any:
+    def scan(_typing: Any, format_index: Any, address: Any, iterations: Any, shift: Any) -> Any:
         def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
             result = cgutils.alloca_once(builder, context.get_value_type(_RESULT))
             for index, format in enumerate(FORMATS):
                 with builder.if_then(builder.icmp_signed("==", args[0], _WORD(index))):
-                    values = _Scan(builder, format, skip_non_finite).emit(args[1], args[2])
+                    values = _Scan(builder, format, skip_non_finite, args[3]).emit(args[1], args[2])
                     builder.store(context.make_tuple(builder, _RESULT, values), result)
             return builder.load(result)
 
-        return _RESULT(types.int64, types.int64, types.int64), emit
+        return _RESULT(*[types.int64] * 4), emit
 
     return scan
 
 
-# Right only if all values are finite. If one is not, the keys show it.
+# Right only if all values are finite. If one is not, the keys show it. Ignores `shift`.
 scan_all = _scanner(skip_non_finite=False)
+# Leaves NaN and Inf out of the extremes and sums, and gives sums in units of 2**shift.
 scan_finite = _scanner(skip_non_finite=True)
