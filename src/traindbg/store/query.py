@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import os
 import re
@@ -43,6 +44,7 @@ _FINDING_COLUMNS = {
     "key": "VARCHAR",
 }
 _NATIVE_TYPES = re.compile(r"BOOLEAN|U?(TINYINT|SMALLINT|INTEGER|BIGINT|HUGEINT)|FLOAT|DOUBLE|VARCHAR")
+_UNSPELLABLE = re.compile(r"[\\\ud800-\udfff]")  # DuckDB's patterns split at a backslash, and must be UTF-8.
 _DUCKDB_CONFIG: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 
 
@@ -71,8 +73,7 @@ def query(run: Run, sql: str) -> Answer:
 
 def _answer(run: Run, sql: str) -> Answer:
     with _connect(run) as connection:
-        _require_select(connection, sql)
-        result = connection.sql(sql)
+        result = connection.sql(_as_select(connection, sql))
         columns = _unique(result.columns)
         # Python lacks some of DuckDB's types, so DuckDB turns all but the plainest into JSON itself.
         native = [bool(_NATIVE_TYPES.fullmatch(str(kind))) for kind in result.types]
@@ -86,12 +87,17 @@ def _answer(run: Run, sql: str) -> Answer:
         return Answer(columns, rows)
 
 
-def _require_select(connection: duckdb.DuckDBPyConnection, sql: str) -> None:
+def _as_select(connection: duckdb.DuckDBPyConnection, sql: str) -> str:
     sql.encode()  # DuckDB takes bytes that are not UTF-8 for an argument of the wrong type.
-    kinds = [statement.type.name for statement in connection.extract_statements(sql)]
-    # PIVOT expands to a CREATE and a SELECT. What is created stays in memory.
-    if not kinds or kinds[-1] != "SELECT" or not set(kinds) <= {"CREATE", "SELECT"}:
-        raise TraindbgError("The query must be a SELECT over the views stats, scalars and findings.")
+    if [statement.type.name for statement in connection.extract_statements(sql)] == ["SELECT"]:
+        return sql
+    # A PIVOT expands to several statements. Unlike anything that writes, it also parses as a subquery.
+    subquery = f"FROM ({sql.strip().rstrip(';')}\n)"
+    try:
+        connection.extract_statements(subquery)
+    except duckdb.ParserException:
+        raise TraindbgError("The query must be one SELECT over the views stats, scalars and findings.") from None
+    return subquery
 
 
 @contextmanager
@@ -116,9 +122,10 @@ def _create_view(connection: duckdb.DuckDBPyConnection, run: Run, table: str) ->
     connection.register("loaded", concatenate([rows for rows in sources if isinstance(rows, pa.Table)], table))
     connection.execute(f"CREATE SCHEMA IF NOT EXISTS memory_rows; CREATE TABLE memory_rows.{table} AS FROM loaded")
     connection.unregister("loaded")
-    on_disk = f"FROM read_parquet({_sql_list(files)}, hive_partitioning = false) UNION ALL BY NAME " if files else ""
+    patterns = list(map(glob.escape, files))  # DuckDB takes each name for a pattern.
+    on_disk = f"FROM read_parquet({_sql_list(patterns)}, hive_partitioning = false) UNION ALL BY NAME " if files else ""
     connection.execute(f"CREATE VIEW {table} AS {on_disk}FROM memory_rows.{table}")
-    return files
+    return list({*files, *patterns})
 
 
 def _source(run: Run, table: str, path: Path, segment: Segment) -> str | pa.Table:
@@ -126,8 +133,7 @@ def _source(run: Run, table: str, path: Path, segment: Segment) -> str | pa.Tabl
     if path in run.damaged:
         raise ValueError("Known to be damaged.")
     name = os.path.realpath(path)
-    # DuckDB takes a name for a pattern, and wants it in UTF-8.
-    if path.suffix != ".parquet" or re.search(r"[*?\[\\\ud800-\udfff]", name):
+    if path.suffix != ".parquet" or _UNSPELLABLE.search(name):
         return read_segment(path, segment, table)
     if path.stat().st_size != segment.size:
         raise ValueError("The file is not of the size that was written.")
