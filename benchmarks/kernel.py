@@ -35,15 +35,16 @@ def seconds_a_call(function: Callable[[Tensor], object], tensor: Tensor, calls: 
 
 
 def race(
-    label: str, tensor: Tensor, rival: Callable[[Tensor], object] = Tensor.sum, threads: int = 1, seconds: float = 0.5
+    label: str, *tensors: Tensor, rival: Callable[[Tensor], object] = Tensor.sum, threads: int = 1, seconds: float = 0.5
 ) -> float:
     """Prints and returns the kernel's time as a multiple of the rival's."""
     torch.set_num_threads(threads)
     table = StatsTable()
-    calls = 20 if tensor.numel() <= ELEMENTS else 1
+    calls = 20 if tensors[0].numel() <= ELEMENTS else 1
     turns: list[tuple[float, float]] = []
     deadline = perf_counter() + seconds
     while len(turns) < 7 or perf_counter() < deadline:
+        tensor = tensors[len(turns) % len(tensors)]
         turns.append((seconds_a_call(table.add, tensor, calls), seconds_a_call(rival, tensor, calls)))
         table.truncate(0)
     ours, theirs = (median(times) * 1e6 for times in zip(*turns, strict=True))
@@ -61,8 +62,10 @@ def main() -> int:
     square = values.view(512, 512)
 
     print(f"{'262,144 float32 values beside t.sum()':<40}{'kernel, µs':>12}{'torch, µs':>12}{'ratio':>9}")
-    times_sum = race("normal", values, seconds=3)
-    speed_up = 1 / race("beside torch reductions", values, torch_reductions)
+    # Where its pages happen to lie in the cache changes t.sum() by a third, so the target is judged on several.
+    copies = [values.clone() for _ in range(9)]
+    times_sum = race("normal", *copies, seconds=3)
+    speed_up = 1 / race("beside torch reductions", values, rival=torch_reductions)
     race("half zeros", values.relu())
     race("half -inf", values.relu().log())
     race("near 1e-20", values * 1e-20)

@@ -62,6 +62,7 @@ UNREADABLE = {
     "shrunken": lambda: shrunk(sample(), 92),
     "shrunken under an offset": lambda: shrunk(sample()[2:], 92),
     "shrunken under strides": lambda: shrunk(sample()[:, ::5], 92),
+    "shrunken under a broadcast": lambda: shrunk(sample()[3].expand(5, 6), 92),
     "lazy": nn.UninitializedParameter,
     "wrapper": lambda: torch.Tensor._make_wrapper_subclass(Wrapper, (3,)),
     "functional": lambda: torch._to_functional_tensor(sample()),
@@ -149,7 +150,7 @@ def test_a_trace_records_nothing(measure):
     found = []
 
     def function(x):
-        found.extend([measure(x), measure(x.T), measure(x[:, ::2])])
+        found.extend(quietly(measure, view) for view in (x, x.T, x[:, ::2]))
         return x + 1
 
     graph = torch.jit.trace(function, sample(), check_trace=False).graph

@@ -51,7 +51,7 @@ def measure_array(array: NDArray[Any]) -> Stats:
     """Takes any layout, and any numeric dtype, those of ml_dtypes too."""
     if not array.size:
         return EMPTY
-    forwards = np.flip(array, [axis for axis, stride in enumerate(array.strides) if stride < 0])
+    forwards = np.flip(array, tuple(axis for axis, stride in enumerate(array.strides) if stride < 0))
     layout = simplify(array.shape, [abs(stride) for stride in array.strides])
     view = _restride(np.asarray(forwards), layout.shape or (1,), layout.strides or (array.itemsize,))
     parts = [_measure_chunk(view[index]) for index in chunk_indices(view.shape, CHUNK_ELEMENTS)]

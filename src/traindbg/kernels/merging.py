@@ -15,7 +15,7 @@ def all_zeros(count: int) -> Stats:
 
 
 def repeated(stats: Stats, times: int) -> Stats:
-    return stats if times == 1 else Stats(*(count * times for count in stats[:5]), *stats[5:])
+    return stats if times == 1 else Stats._make([*(count * times for count in stats[:5]), *stats[5:]])
 
 
 def finite_count(stats: Stats) -> float:

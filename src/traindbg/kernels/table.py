@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cache
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor, get_num_threads
 from torch.nn import Parameter
@@ -15,7 +16,7 @@ from traindbg.kernels.contents import UnreadableError, contents_of
 from traindbg.kernels.cpu_tensors import FORMAT_OF, measure_contents, share_torch_threads
 from traindbg.kernels.layout import simplify
 from traindbg.kernels.merging import finite_count
-from traindbg.records import NAN, NEG_INF, Stats
+from traindbg.records import COUNT, NAN, NEG_INF, ZEROS, Stats
 from traindbg.torch_internals import isolated, without_torch_function
 
 _COLUMNS = len(Stats._fields)
@@ -49,7 +50,7 @@ class StatsTable:
         self._length = 0
         self._last_non_finite = -1  # Among the rows that are not pending.
         self._pending: dict[int, portable.PendingRow] = {}
-        self._adopt(np.empty((_FIRST_CAPACITY, _COLUMNS)))
+        self._adopt(np.zeros((_FIRST_CAPACITY, _COLUMNS)))
 
     def __len__(self) -> int:
         return self._length
@@ -74,17 +75,18 @@ class StatsTable:
                 address = tensor.data_ptr()
                 size = tensor.nbytes
                 offset = tensor.storage_offset()
-                is_plain = (
-                    address
-                    and (size + offset * tensor.itemsize if offset else size) <= storage_size
-                    and not (tensor.is_nested or tensor.is_neg())
-                    and (tensor.is_contiguous() or _is_permuted(tensor))
-                )
+                repeats = 1
+                if not address or tensor.is_nested or tensor.is_neg():
+                    size = 0
+                elif not tensor.is_contiguous():
+                    size, repeats = _dense_extent(tensor)
             except (KeyError, RuntimeError):
-                is_plain = False
-            if is_plain:
+                size = 0
+            if size and (size + offset * tensor.itemsize if offset else size) <= storage_size:
                 if scan(format, address, size, self._address + index * _ROW_BYTES, get_num_threads()):
                     self._last_non_finite = index
+                if repeats > 1:
+                    self._values[index, COUNT : ZEROS + 1] *= repeats
                 self._length = index + 1
                 return True
         return self._add_any(tensor)
@@ -162,13 +164,16 @@ class StatsTable:
             self._last_non_finite = max(self._last_non_finite, index)
 
     def _grow(self) -> None:
-        self._adopt(np.concatenate([self._values, np.empty_like(self._values)]))
+        self._adopt(np.concatenate([self._values, np.zeros_like(self._values)]))
 
     def _adopt(self, values: NDArray[np.float64]) -> None:
         self._values, self._address, self._capacity = values, values.ctypes.data, len(values)
 
 
-def _is_permuted(tensor: Tensor) -> bool:
-    """Whether it is contiguous in another order of dimensions, as after a transpose, or with channels last."""
+def _dense_extent(tensor: Tensor) -> tuple[int, int]:
+    """The bytes behind a permuted or broadcast tensor, and how often it shows each. No bytes if it has gaps."""
+    # Under a trace, a shape is made of traced tensors.
+    if torch.jit.is_tracing():  # type: ignore[attr-defined]
+        return 0, 1
     layout = simplify(tensor.shape, tensor.stride())
-    return layout.repeats == 1 and layout.is_dense
+    return layout.size * tensor.itemsize if layout.is_dense else 0, layout.repeats

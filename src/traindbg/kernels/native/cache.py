@@ -51,7 +51,7 @@ def _compile() -> bytes:
         for name, value in os.environ.items()
         if name == "PYTHONHOME" or not name.startswith(("PYTHON", "NUMBA_"))
     }
-    folders = [str(Path(records.__file__).parents[1]), *map(str, sys.path)]
+    folders = [*map(str, sys.path), str(Path(records.__file__).parents[1])]  # An editable install may not be on it.
     compiler = subprocess.run(
         [sys.executable, "-S", "-B", "-c", _COMPILE, *folders],
         env=environment | {"OPENBLAS_NUM_THREADS": "1"},

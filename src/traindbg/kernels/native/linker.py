@@ -51,7 +51,7 @@ class Kernel:
         """Lets `scan` run on the OpenMP threads that a loaded library uses, if it uses any."""
         names = "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"
         if all(hasattr(library, name) for name in names):
-            self._links[1:] = [ctypes.cast(library[name], ctypes.c_void_p).value for name in names]
+            self._links[1:] = [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names]
 
     def stop_using_openmp(self) -> None:
         self._links[1] = 0
@@ -63,7 +63,15 @@ class Kernel:
 
 def host() -> tuple[str, str, str]:
     """This machine's target triple, CPU and CPU features."""
-    return binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    return binding.get_process_triple(), binding.get_host_cpu_name(), host_features()
+
+
+def host_features() -> str:
+    """Such as "+avx2,-avx512f", in LLVM's notation."""
+    try:
+        return str(binding.get_host_cpu_features().flatten())
+    except RuntimeError:  # LLVM can't list them on every ARM system; the CPU's name then implies them.
+        return ""
 
 
 def host_machine() -> Any:

@@ -66,7 +66,7 @@ def describe(format: int) -> tuple[int, int]:
 @inlined
 def infinity_key(format: int) -> int:
     bits, fraction_bits = describe(format)
-    return (NO_KEY >> (64 - bits)) - ((1 << fraction_bits) - 1)
+    return int((NO_KEY >> (64 - bits)) - ((1 << fraction_bits) - 1))
 
 
 @inlined
@@ -79,7 +79,7 @@ def key_at(format: int, address: int, index: int) -> int:
         word = int32s_at(address)[index]
     else:
         word = int64s_at(address)[index]
-    magnitude = word & (NO_KEY >> (64 - bits))
+    magnitude: int = word & (NO_KEY >> (64 - bits))
     return -magnitude if word < 0 else magnitude
 
 

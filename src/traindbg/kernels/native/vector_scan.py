@@ -9,12 +9,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from traindbg.kernels.native.formats import FORMATS, FloatFormat
+from traindbg.kernels.native.linker import host_features
 
 # Elements an iteration. The same on every CPU, so that sums are added in the same order.
 LANES = 16
@@ -30,8 +31,8 @@ _RESULT = types.Tuple([types.int64] * 6 + [types.float64] * 3)
 
 
 def _register_bits() -> int:
-    features = binding.get_host_cpu_features()
-    return 512 if features.get("avx512bw") else 256 if features.get("avx2") else 128
+    features = host_features().split(",")
+    return 512 if "+avx512bw" in features else 256 if "+avx2" in features else 128
 
 
 def _splat(vector: Any, value: float) -> Any:
