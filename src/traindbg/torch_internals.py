@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import sys
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils.data import dataloader
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @contextmanager
@@ -47,3 +57,200 @@ def isolated() -> Iterator[None]:
 def jagged_parts(tensor: Tensor) -> tuple[Tensor, Tensor, Tensor | None, int]:
     """A jagged tensor's buffer, offsets, lengths (None when it has no holes) and the buffer's ragged dimension."""
     return tensor._values, tensor._offsets, tensor._lengths, tensor._ragged_idx - 1  # type: ignore[attr-defined,return-value]
+
+
+# Tensors
+
+
+def version(tensor: Tensor) -> int:
+    """How often the tensor was changed in place. Inference tensors keep no count."""
+    try:
+        return tensor._version
+    except RuntimeError:
+        return 0
+
+
+def set_version(tensor: Tensor, count: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (count,))
+
+
+def dereference(reference: weakref.ref[Tensor]) -> Tensor | None:
+    """A tensor that only C++ still holds has to be told that Python holds it again."""
+    tensor = reference()
+    if tensor is not None and hasattr(tensor, "_fix_weakref"):
+        with without_torch_function():
+            tensor._fix_weakref()
+    return tensor
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Equal for tensors that share memory, for as long as that memory lives."""
+    try:
+        return int(local_shard(tensor).untyped_storage()._cdata)
+    except RuntimeError:  # Sparse and other layouts have no single storage.
+        return int(tensor._cdata)
+
+
+def tensor_hooks(tensor: Tensor) -> list[dict[int, Any]]:
+    """The live tables of a leaf's gradient hooks."""
+    return [hooks for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if hooks]
+
+
+# Modules
+
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+UNSAVED_BUFFERS = "_non_persistent_buffers_set"
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+BatchNorm = nn.modules.batchnorm._BatchNorm
+
+
+def global_module_hooks() -> list[dict[int, Any]]:
+    return [getattr(nn.modules.module, f"_global{table}") for table in HOOK_TABLES]
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether `torch.compile(module)` made this module."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return isinstance(module, getattr(frames, "OptimizedModule", ()))
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The user's module inside what `torch.compile` and data parallelism put around it."""
+    while True:
+        if is_compiled(module):
+            module = vars(module)[CHILDREN]["_orig_mod"]
+        elif isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
+            module = module.module
+        else:
+            return module
+
+
+# Modes and tracers
+
+is_jit_tracing = torch._C._get_tracing_state
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+in_func_transform = torch._C._are_functorch_transforms_active
+_mode_count = torch._C._len_torch_function_stack
+_pop_mode = torch._C._pop_torch_function_stack
+_push_mode = torch._C._push_on_torch_function_stack
+
+
+def remove_mode(mode: TorchFunctionMode) -> int | None:
+    """Takes a mode off this thread's stack, and returns how many lay above it; None if it was not there."""
+    above: list[TorchFunctionMode] = []
+    found = None
+    for _ in range(_mode_count()):
+        top = _pop_mode()
+        if top is mode:
+            found = len(above)
+            break
+        above.append(top)
+    while above:
+        _push_mode(above.pop())
+    return found
+
+
+def insert_mode(mode: TorchFunctionMode, depth: int) -> None:
+    """Puts a mode back under `depth` others, whose owners expect to find them on top."""
+    above = [_pop_mode() for _ in range(min(depth, _mode_count()))] if depth else []
+    _push_mode(mode)
+    while above:
+        _push_mode(above.pop())
+
+
+def never_compiled(function: Function, *, nor_its_callees: bool) -> Function:
+    """Keeps Dynamo from compiling a function that runs between the graphs of compiled code."""
+    frames = torch._C._dynamo.eval_frame
+    callees = frames._FrameAction.SKIP if nor_its_callees else frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees))
+    return function
+
+
+@contextmanager
+def run_eagerly() -> Iterator[None]:
+    """Makes compiled code run as it was written, also when called from within compiled code."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    if frames is None:
+        yield
+        return
+    callback = torch._C._dynamo.eval_frame.set_eval_frame(None)
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        torch._C._dynamo.eval_frame.set_eval_frame(callback)
+
+
+# Autograd
+
+# Every backward pass, by `backward` or `grad`, goes through this function of `torch.autograd`.
+RUN_BACKWARD = "_engine_run_backward"
+
+
+def running_node() -> Node | None:
+    """The autograd node whose derivative this thread is computing."""
+    node: Node | None = torch._C._current_autograd_node()
+    return node
+
+
+def next_node_number() -> int:
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def custom_function(node: Node) -> type | None:
+    """The `autograd.Function` that made this node."""
+    return getattr(node, "_forward_cls", None)
+
+
+@cache
+def written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
+    """The positions and names of the arguments that a dispatcher op changes."""
+    return tuple(
+        (position, argument.name)
+        for position, argument in enumerate(op._schema.arguments)
+        # Batch norm's schema does not admit that it updates its running statistics.
+        if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_")
+    )
+
+
+# Optimizers and scalers
+
+
+def has_own_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks)
+
+
+def loss_scale(scaler: torch.amp.GradScaler) -> Tensor | None:
+    """The scale as a tensor; `get_scale` would wait for the device."""
+    return scaler._scale
+
+
+# Loaders
+
+LoaderIterator = dataloader._BaseDataLoaderIter
+NEXT_INDICES = "_next_index"
+
+
+def task_being_sent(iterator: Any) -> int:
+    """The number under which the indices now being drawn will come back as a batch."""
+    return int(getattr(iterator, "_send_idx", 0))
+
+
+def task_just_received(iterator: Any) -> int | None:
+    """None when workers may deliver out of order."""
+    if not getattr(iterator, "_in_order", True):
+        return None
+    return int(getattr(iterator, "_rcvd_idx", 1)) - 1
+
+
+def loader_of(iterator: Any) -> tuple[Any, Callable[..., Any], bool, int]:
+    """An iterator's dataset, collate function, whether it makes batches itself, and its number of workers."""
+    return iterator._dataset, iterator._collate_fn, iterator._auto_collation, iterator._num_workers

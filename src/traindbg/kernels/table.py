@@ -129,6 +129,13 @@ class StatsTable:
             kept = np.flatnonzero(self._values[:length, NAN : NEG_INF + 1].any(axis=1)).tolist()
             self._last_non_finite = max(set(kept).difference(self._pending), default=-1)
 
+    def drop_first(self, count: int) -> None:
+        """Drops the first `count` rows, so that later ones move up."""
+        kept = self.rows(count).copy()
+        self._length = len(kept)
+        self._values[: len(kept)] = kept
+        self._last_non_finite = max(self._last_non_finite - count, -1)
+
     def any_non_finite(self, start: int = 0) -> bool:
         """Whether a row from `start` on counts a NaN or an Inf."""
         if self._pending:

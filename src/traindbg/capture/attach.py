@@ -1,0 +1,95 @@
+"""Installs every hook, and takes them all out again."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from traindbg.capture.backward_passes import BackwardPasses
+from traindbg.capture.by_hand import HandUpdates
+from traindbg.capture.clock import Clock
+from traindbg.capture.context import GATE, MODULE_STATISTICS, Context
+from traindbg.capture.judge import Judge
+from traindbg.capture.loaders import Loaders
+from traindbg.capture.models import Models
+from traindbg.capture.module_calls import ModuleCalls
+from traindbg.capture.optimizers import Optimizers
+from traindbg.capture.outside_ops import OutsideOps
+from traindbg.capture.rescue import Rescue
+from traindbg.capture.scope import Scope
+from traindbg.capture.sheet import Sheet
+from traindbg.capture.tape import Tape
+from traindbg.kernels.table import warm_up
+from traindbg.records import Gap, Options
+from traindbg.store.writer import RunWriter
+
+_scopes: weakref.WeakSet[Scope] = weakref.WeakSet()
+
+
+def _close_scopes() -> None:
+    """A forked child, such as a loader's worker, inherits the hooks and must record nothing."""
+    for scope in _scopes:
+        scope.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_scopes)
+
+
+class Attachment:
+    def __init__(self, writer: RunWriter, options: Options) -> None:
+        if (reason := warm_up()) is not None:
+            writer.add_gap(Gap("the fast CPU kernel", 0, f"Statistics were taken the slow way: {reason}"))
+
+        def report_failure(part: str, error: Exception) -> None:
+            writer.add_gap(Gap(part, clock.step, f"Turned off after {type(error).__name__}: {error}"))
+
+        scope, sheet, models, tape = Scope(report_failure), Sheet(writer), Models(), Tape()
+        clock = Clock(sheet, writer)
+        clock.on_step_end.append(tape.end_step)
+        self._context = context = Context(options, writer, scope, sheet, clock, models, tape, Rescue(models, writer))
+        self._judge = judge = Judge(context)
+        self._by_hand = by_hand = HandUpdates(context, judge)
+        optimizers = Optimizers(context, judge)
+        judge.verdicts.strays = lambda: optimizers.strays() | by_hand.strays()
+        scope.mode = outside_ops = OutsideOps(context, judge, by_hand)
+        modules = ModuleCalls(context, by_hand, judge.call_raised)
+
+        with ExitStack() as cleanup:
+            cleanup.callback(scope.close)
+            for hooks in (modules, outside_ops, BackwardPasses(context, judge, by_hand), optimizers, Loaders(context)):
+                hooks.install(cleanup)
+            scope.resume_mode(0)
+            self._cleanup = cleanup.pop_all()
+        _scopes.add(scope)
+
+    @property
+    def halted(self) -> bool:
+        return self._judge.verdicts.halted
+
+    @property
+    def on_stuck(self) -> Callable[[], None] | None:
+        """Called when the job keeps swallowing the halt."""
+        return self._judge.verdicts.on_stuck
+
+    @on_stuck.setter
+    def on_stuck(self, callback: Callable[[], None] | None) -> None:
+        self._judge.verdicts.on_stuck = callback
+
+    def detach(self, error: BaseException | None = None) -> None:
+        """Judges what is still open, and removes every hook. `error` is what the job raised."""
+        context = self._context
+        if context.scope.closed:
+            return
+        context.scope.close()
+        with self._cleanup:
+            context.scope.guarded(GATE, self._by_hand.finish)()
+            context.scope.guarded(GATE, self._judge.finish)(error)
+            context.scope.guarded(MODULE_STATISTICS, context.clock.finish)()
+            context.tape.clear()
+
+
+def attach(writer: RunWriter, options: Options) -> Attachment:
+    return Attachment(writer, options)

@@ -1,0 +1,141 @@
+"""Watches backward passes, and the loss scale that they carry."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.compiler import is_dynamo_compiling
+
+from traindbg import torch_internals as internals
+from traindbg.capture.by_hand import HandUpdates
+from traindbg.capture.context import GATE, Context
+from traindbg.capture.judge import Judge
+from traindbg.capture.sheet import Number, number_from
+from traindbg.patching import patch
+from traindbg.replay.calls import Pass
+from traindbg.replay.frames import place_of
+
+
+class _Scaled(NamedTuple):
+    """The latest loss that went through `GradScaler.scale`."""
+
+    loss: Tensor | None
+    scaled: weakref.ref[Tensor] | None
+    scale: Number
+
+
+class BackwardPasses:
+    def __init__(self, context: Context, judge: Judge, by_hand: HandUpdates) -> None:
+        self._context, self._judge, self._by_hand = context, judge, by_hand
+        self._scaled: _Scaled | None = None
+
+    def install(self, cleanup: ExitStack) -> None:
+        patch(cleanup, torch.autograd, internals.RUN_BACKWARD, self._wrap_backward)
+        patch(cleanup, GradScaler, "scale", self._wrap_scale)
+
+    def _wrap_backward(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        scope = self._context.scope
+        begin, end = scope.guarded(GATE, self._begin), scope.guarded(GATE, self._end)
+
+        def run_backward(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or scope.in_backward or not scope.claim():
+                return original(*args, **kwargs)
+            depth = scope.leave_mode()
+            try:
+                begun = begin(sys._getframe(1), *args, **kwargs)
+                scope.in_backward, scope.records_gradients = True, begun is not None
+                try:
+                    returned = original(*args, **kwargs)
+                finally:
+                    scope.in_backward = scope.records_gradients = False
+                if begun is not None:
+                    end(*begun, returned)
+                return returned
+            finally:
+                scope.resume_mode(depth)
+
+        return internals.never_compiled(run_backward, nor_its_callees=False)
+
+    def _begin(
+        self,
+        caller: FrameType,
+        roots: Sequence[Any],
+        seeds: Sequence[Tensor | None],
+        keep_graph: bool,
+        create_graph: bool,
+        inputs: Sequence[Any] = (),
+        *_: Any,
+        accumulate_grad: bool = True,
+        **__: Any,
+    ) -> tuple[Pass, int, Number | None, Sequence[Any] | None] | None:
+        """None for a derivative that is part of the forward computation, such as a gradient penalty's."""
+        context = self._context
+        if torch.compiler.is_compiling() or internals.in_func_transform() or internals.is_jit_tracing():
+            return None
+        if not all(isinstance(root, Tensor) and not root.is_meta for root in roots):
+            return None
+        if not accumulate_grad and (create_graph or context.scope.call is not None):
+            return None
+        self._judge.verdicts.refuse_if_halted()
+        context.clock.backward_begins()
+
+        scaled, self._scaled = self._scaled, None
+        scale = scaled.scale if scaled else None
+        loss: Number | None = None
+        if scaled and scaled.scaled and scaled.loss is not None and scaled.scaled() is roots[0]:
+            roots, scale_in_loss = [scaled.loss, *roots[1:]], None
+        else:
+            scale_in_loss = scale
+        is_loss = accumulate_grad or context.clock.driver == "backward"
+        if is_loss and len(roots) == 1 and roots[0].numel() == 1 and (loss := number_from(roots[0])) is not None:
+            loss = loss / scale_in_loss if scale_in_loss is not None and scale_in_loss != 0 else loss
+            context.sheet.scalars.append(("loss", loss))
+
+        enclosing, operand = context.scope.call, context.tape.operand
+        backward = Pass([], [], place_of(caller), loss, enclosing)
+        if enclosing is None:
+            backward.roots = [operand(root) for root in roots]
+            backward.seeds = [None if seed is None else operand(seed) for seed in seeds]
+        self._judge.backward_begins(backward, frees_graph=not keep_graph)
+        return backward, len(context.sheet.labels), scale, None if accumulate_grad else inputs
+
+    def _end(
+        self, backward: Pass, first_row: int, scale: Number | None, inputs: Sequence[Any] | None, returned: Any
+    ) -> None:
+        sheet = self._context.sheet
+        if scale is not None:
+            sheet.unscale(first_row, scale)
+        else:
+            backward.suspect = sheet.table.any_non_finite(first_row)
+        if self._context.clock.driver == "backward":
+            self._by_hand.backward_ended(backward, None if inputs is None else list(zip(inputs, returned, strict=True)))
+        else:
+            self._judge.backward_ended()
+            self._context.clock.keep_up()
+
+    def _wrap_scale(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        scope = self._context.scope
+        note = scope.guarded(GATE, self._note_scale)
+
+        def scale(scaler: GradScaler, outputs: Any) -> Any:
+            scaled = original(scaler, outputs)
+            if not is_dynamo_compiling() and scope.is_ours() and scaler.is_enabled():
+                note(scaler, outputs, scaled)
+            return scaled
+
+        return internals.never_compiled(scale, nor_its_callees=False)
+
+    def _note_scale(self, scaler: GradScaler, loss: Any, scaled: Any) -> None:
+        with internals.hidden():
+            scale = internals.loss_scale(scaler)
+            if scale is not None and (value := number_from(scale)) is not None:
+                is_tensor = isinstance(loss, Tensor)
+                self._scaled = _Scaled(loss if is_tensor else None, weakref.ref(scaled) if is_tensor else None, value)

@@ -1,0 +1,92 @@
+"""Decides where one step ends and the next begins."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Literal
+
+from torch.optim import Optimizer
+
+from traindbg.capture.sheet import Sheet
+from traindbg.store.writer import RunWriter
+
+# An optimizer that has not stepped for this many steps is no longer waited for.
+IDLE_STEPS = 8
+
+
+class Clock:
+    """Counts by optimizers; with none, by backward passes; with neither, by model calls."""
+
+    def __init__(self, sheet: Sheet, writer: RunWriter) -> None:
+        self.step = 0
+        self.driver: Literal["calls", "backward", "optimizers"] = "calls"
+        self.has_stepped = False  # Whether any optimizer has.
+        self.on_step_end: list[Callable[[], object]] = []
+        self._sheet, self._writer = sheet, writer
+        self._last_used: weakref.WeakKeyDictionary[Optimizer, int | None] = weakref.WeakKeyDictionary()
+        self._stepped: set[int] = set()
+
+    def optimizer_exists(self, optimizer: Optimizer) -> None:
+        self._last_used.setdefault(optimizer, None)
+        self._start_training("optimizers")
+
+    def optimizer_begins(self, optimizer: Optimizer) -> None:
+        self._start_training("optimizers")
+        if id(optimizer) in self._stepped:
+            # The optimizers that were waited for did not come, so the step ended with the last one that did.
+            self._sheet.end_step_at_mark(self.step)
+            self._stepped.clear()
+            self.step += 1
+
+    def optimizer_ended(self, optimizer: Optimizer) -> None:
+        self._stepped.add(id(optimizer))
+        self._last_used[optimizer] = self.step
+        self.has_stepped = True
+        for other, last_used in self._last_used.items():
+            in_use = self.step == 0 if last_used is None else self.step - last_used <= IDLE_STEPS
+            if in_use and id(other) not in self._stepped:
+                self._sheet.mark()
+                return
+        self.end_step()
+
+    def backward_begins(self) -> None:
+        if self.driver == "calls":
+            self._start_training("backward")
+
+    def updated_by_hand(self) -> None:
+        """The job has an optimizer, but changes the weights without it."""
+        self.driver = "backward"
+
+    def end_step(self) -> None:
+        self._sheet.hand_over(self.step, ends_step=True)
+        self._stepped.clear()
+        self.step += 1
+        for callback in self.on_step_end:
+            callback()
+
+    def model_returned(self, *, counts: bool) -> None:
+        if self.driver == "calls" and counts:
+            # The step's other state stays: a backward pass may yet show that this call was the start of training.
+            self._sheet.hand_over(self.step, ends_step=True)
+            self.step += 1
+        else:
+            self.keep_up()
+
+    def keep_up(self) -> None:
+        if self._sheet.is_overdue():
+            self._sheet.hand_over(self.step, ends_step=False)
+
+    def finish(self) -> None:
+        if self._stepped:
+            self._sheet.end_step_at_mark(self.step)
+            self.step += 1
+        self._sheet.hand_over(self.step, ends_step=False)
+
+    def _start_training(self, driver: Literal["backward", "optimizers"]) -> None:
+        if self.driver == "calls" and self.step:
+            self._sheet.hand_over(self.step, ends_step=False)
+            self._writer.fold_into_step_zero()
+            self._sheet.calls = {}
+            self.step = 0
+        self.driver = driver

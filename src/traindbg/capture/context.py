@@ -1,0 +1,32 @@
+"""The parts that every hook works with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from traindbg.capture.clock import Clock
+from traindbg.capture.models import Models
+from traindbg.capture.rescue import Rescue
+from traindbg.capture.scope import Scope
+from traindbg.capture.sheet import Sheet
+from traindbg.capture.tape import Tape
+from traindbg.records import Options
+from traindbg.store.writer import RunWriter
+
+# The names under which a failure turns something off, and the report tells of it.
+MODULE_STATISTICS = "module statistics"
+TAPE = "the tape for replays"
+GATE = "the check of gradients and weights"
+SAMPLES = "sample indices"
+
+
+@dataclass(frozen=True)
+class Context:
+    options: Options
+    writer: RunWriter
+    scope: Scope
+    sheet: Sheet
+    clock: Clock
+    models: Models
+    tape: Tape
+    rescue: Rescue

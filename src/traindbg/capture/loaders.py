@@ -1,0 +1,64 @@
+"""Ties each batch's tensors to the indices that the sampler drew for it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from traindbg import torch_internals as internals
+from traindbg.capture.context import SAMPLES, Context
+from traindbg.patching import patch
+from traindbg.replay.calls import Batch, BatchPart
+from traindbg.replay.trees import named_tensors
+
+MAX_PARTS = 256
+_MAX_DRAWN = 4096  # Batches that were asked of workers and not yet delivered.
+
+
+class Loaders:
+    def __init__(self, context: Context) -> None:
+        self._scope, self._tape = context.scope, context.tape
+        self._drawn: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
+
+    def install(self, cleanup: ExitStack) -> None:
+        patch(cleanup, internals.LoaderIterator, internals.NEXT_INDICES, self._wrap_draw)
+        patch(cleanup, internals.LoaderIterator, "__next__", self._wrap_next)
+
+    def _wrap_draw(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        note = self._scope.guarded(SAMPLES, self._note_indices)
+
+        def draw(iterator: Any) -> Any:
+            indices = original(iterator)
+            note(iterator, indices)
+            return indices
+
+        return draw
+
+    def _wrap_next(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        scope, tag = self._scope, self._scope.guarded(SAMPLES, self._tag)
+
+        def next_batch(iterator: Any) -> Any:
+            with scope.muted():
+                data = original(iterator)
+                if not scope.closed:
+                    tag(iterator, data)
+            return data
+
+        return next_batch
+
+    def _note_indices(self, iterator: Any, indices: Any) -> None:
+        drawn = self._drawn.setdefault(iterator, {})
+        if len(drawn) > _MAX_DRAWN:
+            drawn.clear()
+        # A copy, as a batch sampler may fill the same list again.
+        drawn[internals.task_being_sent(iterator)] = list(indices) if isinstance(indices, (list, tuple)) else None
+
+    def _tag(self, iterator: Any, data: Any) -> None:
+        dataset, collate, makes_batches, workers = internals.loader_of(iterator)
+        task = internals.task_just_received(iterator)
+        indices = None if task is None else self._drawn.get(iterator, {}).pop(task, None)
+        batch = Batch(indices if makes_batches else None, dataset, collate, workers > 0)
+        for name, tensor in named_tensors(data, "batch")[:MAX_PARTS]:
+            self._tape.tag(tensor, BatchPart(batch, name))

@@ -1,0 +1,274 @@
+"""The gate: judges gradients before an optimizer applies them, and weights after."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+from traindbg import torch_internals as internals
+from traindbg.capture.context import GATE, Context
+from traindbg.capture.judge import Judge
+from traindbg.capture.models import Weight, instances_of
+from traindbg.capture.scaling import SkipStreak
+from traindbg.capture.sheet import number_from
+from traindbg.capture.weights import Named, check_weights, record_gradients, record_weights
+from traindbg.patching import patch
+from traindbg.replay.frames import Place, place_of, variable_name
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass
+class _Known:
+    """What is kept about one optimizer."""
+
+    suffix: str  # Of its scalars' names: nothing for the first optimizer, then `#2`.
+    streak: SkipStreak = field(default_factory=SkipStreak)
+    strays: dict[int, Named] = field(default_factory=dict)  # Its parameters that no model holds.
+
+
+@dataclass
+class _Stepping:
+    optimizer: Optimizer
+    frame: FrameType
+    place: Place
+    mode_depth: int | None
+    named: list[Named] = field(default_factory=list)
+    evaluations: int = 0
+    late_hook: RemovableHandle | None = None
+
+
+class Optimizers:
+    def __init__(self, context: Context, judge: Judge) -> None:
+        self._context, self._judge, self._scope = context, judge, context.scope
+        self._known: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
+        self._stepping: _Stepping | None = None
+        self._steps_begun = 0
+        self._scaler: GradScaler | None = None  # The one whose `step` is running.
+        self._gate = context.scope.guarded(GATE, self._judge_gradients)
+
+    def install(self, cleanup: ExitStack) -> None:
+        scope = self._scope
+        for optimizer in instances_of(Optimizer):
+            self._context.clock.optimizer_exists(optimizer)
+        before, after = scope.guarded(GATE, self._before_step), scope.guarded(GATE, self._after_step)
+
+        def pre_hook(optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments | None:
+            if is_dynamo_compiling() or not scope.claim():
+                return None
+            return before(optimizer, args, kwargs, sys._getframe(1))
+
+        def post_hook(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+            if is_dynamo_compiling() or self._stepping is None or self._stepping.frame is not sys._getframe(1):
+                return
+            stepping, self._stepping = self._stepping, None
+            after(stepping)
+            scope.resume_mode(stepping.mode_depth)
+
+        cleanup.callback(
+            register_optimizer_step_pre_hook(internals.never_compiled(pre_hook, nor_its_callees=True)).remove
+        )
+        cleanup.callback(
+            register_optimizer_step_post_hook(internals.never_compiled(post_hook, nor_its_callees=True)).remove
+        )
+        cleanup.callback(self._abandon_step)
+        patch(cleanup, Optimizer, "__init__", self._wrap_init)
+        patch(cleanup, GradScaler, "step", self._wrap_scaler_step)
+        patch(cleanup, torch.nn.utils, "clip_grad_norm_", self._wrap_clip)
+        for owner in (Optimizer, nn.Module):
+            patch(cleanup, owner, "zero_grad", self._wrap_zero_grad)
+        for owner, name in ((GradScaler, "unscale_"), (GradScaler, "update"), (torch.nn.utils, "clip_grad_value_")):
+            patch(cleanup, owner, name, scope.unwatched)
+
+    def strays(self) -> dict[str, Tensor]:
+        return {weight.name.name: tensor for known in self._known.values() for weight, tensor in known.strays.values()}
+
+    def _wrap_init(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        note = self._scope.guarded(GATE, self._context.clock.optimizer_exists)
+
+        def __init__(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+            original(optimizer, *args, **kwargs)
+            if self._scope.claim(settles=False):
+                note(optimizer)
+
+        return __init__
+
+    def _wrap_zero_grad(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        scope = self._scope
+        clear, settle = scope.unwatched(original), scope.guarded(GATE, self._judge.gradients_cleared)
+
+        def zero_grad(*args: Any, **kwargs: Any) -> Any:
+            if not is_dynamo_compiling() and scope.is_ours():
+                settle()
+            return clear(*args, **kwargs)
+
+        return internals.never_compiled(zero_grad, nor_its_callees=False)
+
+    def _wrap_clip(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        scope = self._scope
+        clip, note = scope.unwatched(original), scope.guarded(GATE, self._note_clipping)
+
+        def clip_grad_norm_(*args: Any, **kwargs: Any) -> Any:
+            norm = clip(*args, **kwargs)
+            if not is_dynamo_compiling() and scope.is_ours():
+                note(norm)
+            return norm
+
+        return internals.never_compiled(clip_grad_norm_, nor_its_callees=False)
+
+    def _note_clipping(self, norm: Tensor) -> None:
+        with internals.without_torch_function():
+            if (value := number_from(norm)) is not None:
+                self._context.sheet.scalars.append(("grad_norm_before_clip", value))
+
+    def _wrap_scaler_step(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        scope = self._scope
+        skipped = scope.guarded(GATE, self._skipped_by_scaler)
+
+        def step(scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or not scaler.is_enabled() or not scope.is_ours():
+                return original(scaler, optimizer, *args, **kwargs)
+            depth, begun, self._scaler = scope.leave_mode(), self._steps_begun, scaler
+            try:
+                result = original(scaler, optimizer, *args, **kwargs)
+                if self._steps_begun == begun and isinstance(optimizer, Optimizer):
+                    skipped(optimizer, sys._getframe(1))
+                return result
+            finally:
+                self._scaler = None
+                scope.resume_mode(depth)
+
+        return internals.never_compiled(step, nor_its_callees=False)
+
+    def _skipped_by_scaler(self, optimizer: Optimizer, caller: FrameType) -> None:
+        self._context.clock.optimizer_begins(optimizer)
+        self._judge_gradients(_Stepping(optimizer, caller, place_of(caller), None), skipped=True)
+        self._context.clock.optimizer_ended(optimizer)
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any, frame: FrameType) -> Arguments | None:
+        if self._stepping is not None and _is_called_by(frame, self._stepping.frame):
+            return None  # A wrapper's inner optimizer, or `super().step()`.
+        self._judge.verdicts.refuse_if_halted()
+        depth = self._abandon_step()
+        depth = self._scope.leave_mode() if depth is None else depth
+        self._stepping = stepping = _Stepping(optimizer, frame, place_of(frame), depth)
+        self._steps_begun += 1
+        self._context.clock.optimizer_begins(optimizer)
+        if callable(kwargs.get("closure")):
+            return args, kwargs | {"closure": self._watched(stepping, kwargs["closure"])}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], self._watched(stepping, args[1]), *args[2:]), kwargs
+        if internals.has_own_pre_hooks(optimizer):  # They run after this one, and may mend the gradients.
+            stepping.late_hook = optimizer.register_step_pre_hook(lambda *_: self._gate(stepping))
+        else:
+            self._judge_gradients(stepping)
+        return None
+
+    def _abandon_step(self) -> int | None:
+        """Tidies up after a step that raised. Returns where the mode lay before it."""
+        stepping, self._stepping = self._stepping, None
+        if stepping is not None and stepping.late_hook is not None:
+            stepping.late_hook.remove()
+        return stepping.mode_depth if stepping else None
+
+    def _watched(self, stepping: _Stepping, closure: Callable[..., Any]) -> Callable[..., Any]:
+        scope = self._scope
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            scope.resume_mode(stepping.mode_depth)
+            try:
+                loss = closure(*args, **kwargs)
+            finally:
+                scope.leave_mode()
+            self._gate(stepping)
+            return loss
+
+        return internals.never_compiled(watched, nor_its_callees=False)
+
+    def _judge_gradients(self, stepping: _Stepping, *, skipped: bool = False) -> None:
+        optimizer, sheet = stepping.optimizer, self._context.sheet
+        known = self._know(optimizer)
+        stepping.named = named = self._named_parameters(optimizer, known)
+        stepping.evaluations += 1
+        if stepping.evaluations == 1:
+            record_weights(sheet, named)
+            for number, group in enumerate(optimizer.param_groups):
+                rate = group.get("lr")
+                rate = number_from(rate) if isinstance(rate, Tensor) else rate
+                if rate is not None:
+                    sheet.scalars.append((f"learning_rate{known.suffix}" + (f".{number}" if number else ""), rate))
+
+        start = len(sheet.labels)
+        spoilt, norm = record_gradients(sheet, [(weight, tensor, tensor.grad) for weight, tensor in named])
+        # A fused optimizer is handed gradients that are still scaled, and skips by itself.
+        if (scale := getattr(optimizer, "grad_scale", None)) is not None:
+            sheet.unscale(start, float(scale))
+            norm /= float(scale) or 1.0
+        if (found_inf := getattr(optimizer, "found_inf", None)) is not None:
+            skipped = bool(found_inf)
+        if self._scaler is not None:
+            scale = self._scaler.get_scale()
+            sheet.scalars += [("loss_scale", scale), (f"skipped{known.suffix}", float(skipped))]
+        if skipped:
+            known.streak.skipped(self._judge, self._context.clock.step, scale, spoilt, stepping.place)
+            return
+        known.streak.reset()
+        sheet.scalars.append((f"grad_norm{known.suffix}", norm))
+        # A line search may try a point, find it bad and back off.
+        is_trial = stepping.evaluations > 1 and optimizer.defaults.get("line_search_fn") is not None
+        self._judge.before_update(spoilt, stepping.place, is_trial=is_trial, reevaluated=stepping.evaluations > 1)
+
+    def _after_step(self, stepping: _Stepping) -> None:
+        if stepping.late_hook is not None:
+            stepping.late_hook.remove()
+        updated = [pair for pair in stepping.named if pair[1].grad is not None]
+        worse = check_weights(self._context.sheet, updated)
+        self._judge.after_update(stepping.optimizer, worse, stepping.place)
+        self._context.clock.optimizer_ended(stepping.optimizer)
+
+    def _know(self, optimizer: Optimizer) -> _Known:
+        known = self._known.get(optimizer)
+        if known is None:
+            taken = {other.suffix for other in self._known.values()}
+            suffixes = ("" if number == 1 else f"#{number}" for number in range(1, len(taken) + 2))
+            known = self._known[optimizer] = _Known(next(suffix for suffix in suffixes if suffix not in taken))
+        return known
+
+    def _named_parameters(self, optimizer: Optimizer, known: _Known) -> list[Named]:
+        models, named, unknown = self._context.models, [], []
+        for group_number, group in enumerate(optimizer.param_groups):
+            for number, parameter in enumerate(group["params"]):
+                if (weight := models.weight(parameter)) is not None:
+                    named.append((weight, parameter))
+                elif id(parameter) in known.strays:
+                    named.append(known.strays[id(parameter)])
+                elif parameter.grad is not None:
+                    unknown.append((f"param_groups{known.suffix}[{group_number}][{number}]", parameter))
+        if unknown:
+            models.find_owners([parameter for _, parameter in unknown])
+        for position, parameter in unknown:
+            weight = models.weight(parameter)
+            if weight is None:
+                weight = Weight.named(None, None, variable_name(parameter, sys._getframe()) or position)
+                known.strays[id(parameter)] = (weight, parameter)
+            named.append((weight, parameter))
+        return named
+
+
+def _is_called_by(frame: FrameType | None, caller: FrameType) -> bool:
+    while frame is not None and frame is not caller:
+        frame = frame.f_back
+    return frame is caller

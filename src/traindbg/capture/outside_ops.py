@@ -1,0 +1,252 @@
+"""Tapes what runs outside any model: single ops, by a torch function mode, custom functions and compiled code."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from enum import Enum
+from functools import wraps
+from threading import get_ident
+from types import FrameType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
+from torch.overrides import TorchFunctionMode
+
+from traindbg import torch_internals as internals
+from traindbg.capture.by_hand import HandUpdates
+from traindbg.capture.context import GATE, TAPE, Context
+from traindbg.capture.judge import Judge
+from traindbg.patching import patch
+from traindbg.replay.ambient import Randomness
+from traindbg.replay.calls import Call, Operand, Result
+from traindbg.replay.frames import place_of
+from traindbg.replay.op_names import node_op_name, op_name
+from traindbg.replay.trees import tensors_in
+
+_LARGEST_COPY_BYTES = 64 << 20  # Of a tensor that is about to be changed in place.
+_MAX_FUNCTIONS = 10_000
+
+
+class _Kind(Enum):
+    IGNORED = 1
+    PLAIN = 2
+    RANDOM = 3
+    IN_PLACE = 4
+    MOVE = 5
+    LOOK = 6  # The job is reading or testing a value, as it does with its loss.
+
+
+_NAMES = {
+    _Kind.IGNORED: "shape size dim ndim numel dtype device grad grad_fn requires_grad requires_grad_ is_leaf is_cuda "
+    "__len__ __repr__ __hash__ __iter__ __deepcopy__ __reduce_ex__ __setstate__ backward retain_grad register_hook "
+    "numpy tolist share_memory_ detach_ _base _version tensor",
+    _Kind.MOVE: "to cuda cpu xpu npu pin_memory",
+    _Kind.LOOK: "item __float__ __format__ isnan isinf isfinite ne __ne__",
+    _Kind.IN_PLACE: "__setitem__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ipow__ __ifloordiv__ __imod__ "
+    "__iand__ __ior__ __ixor__",
+}
+_KIND_OF_NAME = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+_RANDOM_WORDS = ("rand", "dropout", "bernoulli", "normal", "uniform", "multinomial", "poisson", "gumbel", "rrelu",
+                 "exponential", "gamma", "dirichlet", "binomial", "cauchy", "geometric", "attention")  # fmt: skip
+
+
+def _classify(func: Any) -> tuple[_Kind, str]:
+    name = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__"):
+        accessor, name = name, getattr(func.__self__, "__name__", "")
+        if accessor == "__set__":
+            return (_Kind.IN_PLACE if name == "data" else _Kind.IGNORED), "copy"
+    elif name == "grad":  # `torch.autograd.grad`, not the attribute.
+        return _Kind.PLAIN, name
+    if name in _KIND_OF_NAME:
+        return _KIND_OF_NAME[name], op_name(name)
+    if name.endswith("_") and not name.endswith("__"):
+        return _Kind.IN_PLACE, op_name(name)
+    return _Kind.RANDOM if _is_random(name) else _Kind.PLAIN, op_name(name)
+
+
+def _is_random(name: str) -> bool:
+    return name != "normalize" and any(word in name for word in _RANDOM_WORDS)
+
+
+class OutsideOps(TorchFunctionMode):
+    def __init__(self, context: Context, judge: Judge, by_hand: HandUpdates) -> None:
+        super().__init__()
+        self._context, self._judge = context, judge
+        self._scope, self._tape = scope, _ = context.scope, context.tape
+        self._kinds: dict[Any, tuple[_Kind, str]] = {}
+        self._learn = scope.guarded(TAPE, self._learn_function)
+        self._record = scope.guarded(TAPE, self._record_op)
+        self._begin = scope.guarded(TAPE, self._begin_function)
+        self._end = scope.guarded(TAPE, self._tape.end)
+        self._before_write = scope.guarded(TAPE, self._begin_write)
+        self._after_write = scope.guarded(TAPE, self._end_write)
+        self._check_write = scope.guarded(GATE, by_hand.before_write)
+        self._look = scope.guarded(GATE, judge.value_read)
+        self._randomness = scope.guarded(TAPE, lambda: Randomness.now(self._tape.devices, torch_only=True))
+
+    def install(self, cleanup: ExitStack) -> None:
+        internals.never_compiled(OutsideOps.__torch_function__, nor_its_callees=True)
+        patch(cleanup, torch.autograd.Function, "apply", self._wrap_apply)
+        patch(cleanup, torch, "compile", self._wrap_compile)
+        patch(cleanup, torch.utils, "swap_tensors", self._wrap_swap)
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if is_dynamo_compiling() or not args or self._scope.thread != get_ident():
+            return func(*args, **kwargs)
+        kind, name = self._kinds.get(func) or self._learn(func) or (_Kind.IGNORED, "")
+        if kind is _Kind.IGNORED or "out" in kwargs and kwargs["out"] is not None:
+            return func(*args, **kwargs)
+        if kind is _Kind.LOOK:
+            self._look(args[0], sys._getframe(1))
+            return func(*args, **kwargs)
+        if kind is _Kind.IN_PLACE or kwargs.get("inplace"):
+            self._check_write(name, args, kwargs, sys._getframe(1))
+            write = self._before_write(func, name, args, kwargs, sys._getframe(1))
+            result = func(*args, **kwargs)
+            if write is not None:
+                self._after_write(args[0], *write)
+            return result
+        randomness = self._randomness() if kind is _Kind.RANDOM else None
+        result = func(*args, **kwargs)
+        if result is not args[0] and isinstance(result, (Tensor, tuple, list)):
+            self._record(func, kind, name, args, kwargs, result, randomness, sys._getframe(1))
+        return result
+
+    def _learn_function(self, func: Any) -> tuple[_Kind, str]:
+        if len(self._kinds) > _MAX_FUNCTIONS:
+            self._kinds.clear()
+        self._kinds[func] = known = _classify(func)
+        return known
+
+    def _record_op(
+        self,
+        func: Any,
+        kind: _Kind,
+        name: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        result: Any,
+        randomness: Randomness | None,
+        caller: FrameType,
+    ) -> None:
+        tape, first = self._tape, args[0]
+        if _is_traced() or (isinstance(first, Parameter) and not getattr(result, "requires_grad", True)):
+            return
+        with internals.without_torch_function():
+            if (
+                kind is _Kind.MOVE
+                and result.dtype is first.dtype
+                and not (first.requires_grad or tape.result_of(first))
+            ):
+                # The copy on the device stands for the batch, whose original may be freed.
+                if (part := tape.part_of(first)) is not None:
+                    tape.tag(result, part)
+                return
+            call = tape.begin("op", name, func, args, kwargs, place_of(caller))
+            if call.operands:
+                call.randomness = randomness
+                tape.end(call, result)
+
+    def _begin_write(
+        self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType
+    ) -> tuple[Call, Tensor | None, Operand | None] | None:
+        """Returns the call, and for a write through a view its base, as a tensor and as an operand."""
+        tape, target = self._tape, args[0]
+        if type(target) is not Tensor or _is_traced() or getattr(func, "__name__", "") == "__set__":
+            return None
+        result, base = tape.result_of(target), internals.view_base(target)
+        base_operand = None
+        if result is not None and base is not None:
+            base_operand = tape.result_of(base) or tape.operand_for_base(result, base)
+        held = target if result is None else base if base_operand and not isinstance(base_operand, Result) else None
+        if held is not None and not self._is_worth_copying(held, args, kwargs):
+            return None
+        call = tape.begin("op", name, func, args, kwargs, place_of(caller))
+        tape.copy_held(base_operand or call.operands[0])
+        if _is_random(name):
+            call.randomness = self._randomness()
+        return call, base, base_operand
+
+    def _is_worth_copying(self, held: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Yes for a batch and for a sum that a loss is gathered in; no for weights, their averages and metrics."""
+        if held.requires_grad or held.numel() * held.itemsize > _LARGEST_COPY_BYTES:
+            return False
+        gathers_gradients = torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in((args, kwargs)))
+        return gathers_gradients or self._tape.part_of(held) is not None
+
+    def _end_write(self, target: Tensor, call: Call, base: Tensor | None, base_operand: Operand | None) -> None:
+        self._tape.end(call, target)
+        if base is not None and base_operand is not None:
+            self._tape.changed_through_view(base, base_operand, call, target)
+
+    def _begin_function(
+        self, name: str, function: Callable[..., Any], args: Any, kwargs: Any, caller: FrameType
+    ) -> Call | None:
+        if _is_traced():
+            return None
+        call = self._tape.begin("function", name, function, args, kwargs, place_of(caller))
+        call.randomness = self._randomness()
+        return call
+
+    def _as_one_call(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any, *, compiled: bool) -> Any:
+        scope = self._scope
+        if not (scope.is_ours() or scope.in_backward):
+            return function(*args, **kwargs)
+        depth, outer, was_compiled, call = scope.leave_mode(), scope.call, scope.in_compiled_code, None
+        try:
+            if outer is None and not scope.in_backward and (compiled or depth is not None):
+                scope.call = call = self._begin(name, function, args, kwargs, sys._getframe(2))
+            scope.in_compiled_code = was_compiled or compiled
+            result = function(*args, **kwargs)
+            if call is not None:
+                self._end(call, result)
+            return result
+        finally:
+            scope.call, scope.in_compiled_code = outer, was_compiled
+            scope.resume_mode(depth)
+
+    def _wrap_apply(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        scope = self._scope
+
+        def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or scope.call is not None or scope.in_compiled_code:
+                return original(cls, *args, **kwargs)
+            return self._as_one_call(node_op_name(cls.__name__), original, (cls, *args), kwargs, compiled=False)
+
+        return internals.never_compiled(apply, nor_its_callees=False)
+
+    def _wrap_compile(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def compile(*args: Any, **kwargs: Any) -> Any:
+            compiled = original(*args, **kwargs)
+            is_decorator = not args and kwargs.get("model") is None
+            if is_decorator or not isinstance(compiled, FunctionType):
+                return compiled
+
+            def call(*args: Any, **kwargs: Any) -> Any:
+                if is_dynamo_compiling() or self._scope.in_compiled_code:
+                    return compiled(*args, **kwargs)
+                return self._as_one_call(compiled.__name__, compiled, args, kwargs, compiled=True)
+
+            return wraps(compiled)(internals.never_compiled(call, nor_its_callees=False))
+
+        return compile
+
+    def _wrap_swap(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def swap_tensors(t1: Tensor, t2: Tensor) -> Any:
+            with self._scope.muted():
+                self._tape.forget(t1)
+                self._tape.forget(t2)
+                return original(t1, t2)
+
+        return swap_tensors
+
+
+def _is_traced() -> bool:
+    return bool(internals.is_jit_tracing() or internals.in_func_transform())

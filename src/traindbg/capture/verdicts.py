@@ -1,0 +1,112 @@
+"""Carries out what was decided about a fault: reports it, and halts the job if it must."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from torch import Tensor
+
+from traindbg.capture.context import Context
+from traindbg.errors import Halt
+from traindbg.records import Finding
+from traindbg.replay.blame import Cause
+from traindbg.replay.debugger import open_debugger
+from traindbg.report.terminal import print_alert
+
+MAX_WARNINGS = 10
+_HALTS_SWALLOWED = 3
+
+
+class Verdicts:
+    def __init__(self, context: Context) -> None:
+        self.halted = False
+        self.is_spoilt = False  # A fault was reported and the job goes on; all that follows is its consequence.
+        self.on_stuck: Callable[[], None] | None = None
+        self.strays: Callable[[], dict[str, Tensor]] = dict
+        self._context = context
+        self._findings: dict[str, Finding] = {}
+        self._latest_warning: str | None = None
+        self._halts = 0
+
+    @property
+    def halts(self) -> bool:
+        return self._context.options.on_fault == "halt"
+
+    def warn(self, cause: Cause, step: int, consequence: str) -> None:
+        key = cause.finding.key
+        if key not in self._findings:
+            if len(self._findings) >= MAX_WARNINGS:
+                return
+            finding = replace(cause.finding, severity="warning", step=step, notes=[consequence, *cause.finding.notes])
+            self._record(finding)
+            print_alert(finding)
+        else:
+            self._recur(key, step)
+        self._latest_warning = key
+
+    def warn_again(self, step: int) -> None:
+        """For a loss that was not replayed, because it comes so often."""
+        if self._latest_warning is not None:
+            self._recur(self._latest_warning, step)
+
+    def condemn(
+        self,
+        cause: Cause,
+        step: int,
+        consequence: str | None = None,
+        *,
+        weights_are_clean: bool = True,
+        ended: bool = False,
+    ) -> None:
+        """Reports a harmful fault and raises `Halt`, unless the job is to go on or has `ended` already."""
+        finding, earlier = cause.finding, self._findings.get(cause.finding.key)
+        if earlier is not None and earlier.severity == "error":
+            self.is_spoilt = True
+            self._recur(earlier.key, step)
+            return
+        halts = self.halts and not ended
+        notes = [consequence] if consequence else []
+        if not weights_are_clean:
+            notes.append("The weights are already spoilt, so none were saved. Resume from a checkpoint.")
+        elif halts and not consequence:
+            notes.append("The job was halted before the update, so the weights are clean.")
+        elif not consequence:
+            notes.append("The job went on, and applied the non-finite gradients.")
+        if earlier is not None and earlier.step < step:
+            notes.append(f"It first happened at step {earlier.step}, without harm.")
+        finding = replace(finding, step=step, notes=[*notes, *finding.notes])
+        self._record(finding)
+        self.is_spoilt = True
+        self.halted = halts
+        with self._context.scope.muted():
+            if self.halts:
+                self._record(replace(finding, saved=self._save(cause, weights_are_clean)))
+            elif not ended:
+                print_alert(finding)
+            if self._context.options.pdb:
+                self._context.scope.guarded("the debugger", open_debugger)(cause)
+        if halts:
+            raise Halt
+
+    def refuse_if_halted(self) -> None:
+        """A bare `except` may have swallowed the halt."""
+        if self.halted:
+            self._halts += 1
+            if self._halts >= _HALTS_SWALLOWED and self.on_stuck is not None:
+                self.on_stuck()
+            raise Halt
+
+    def _save(self, cause: Cause, weights_are_clean: bool) -> dict[str, str]:
+        guarded, rescue = self._context.scope.guarded, self._context.rescue
+        batch = guarded("the saved batch", rescue.save_batch)(cause.data)
+        weights = guarded("the saved weights", rescue.save_weights)(self.strays()) if weights_are_clean else None
+        return (batch or {}) | (weights or {})
+
+    def _recur(self, key: str, step: int) -> None:
+        finding = self._findings[key]
+        self._record(replace(finding, last_step=step, occurrences=finding.occurrences + 1))
+
+    def _record(self, finding: Finding) -> None:
+        self._findings[finding.key] = finding
+        self._context.writer.add_finding(finding)
