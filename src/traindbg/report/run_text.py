@@ -79,7 +79,7 @@ def verdict(state: RunState, steps: int, findings: Sequence[Finding], gaps: Sequ
         found, style = " and ".join(alarms), SEVERITY_STYLES["error" if counts["error"] else "warning"]
     elif gaps:
         found, style = "no findings, but the record is incomplete", "yellow"
-    elif state in ("running", "finished"):
+    elif steps and state in ("running", "finished"):
         found, style = "no problems found", "green"
     else:
         found, style = "no findings", ""

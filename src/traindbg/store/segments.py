@@ -20,6 +20,7 @@ from traindbg.store.part import Segment
 from traindbg.store.schemas import SCHEMAS
 
 SEGMENT_BYTES = 8 << 20  # Of stream: about 60,000 rows of statistics. It bounds the memory that compaction takes.
+_STREAM_OPTIONS = pa.ipc.IpcWriteOptions(use_threads=False)
 
 
 class TableWriter:
@@ -133,6 +134,3 @@ class TableWriter:
             )
             size = sink.tell()
         return replace(like, file=file, size=size)
-
-
-_STREAM_OPTIONS = pa.ipc.IpcWriteOptions(use_threads=False)

@@ -37,6 +37,16 @@ MAX_GAPS = 100
 
 _FOLD = None  # The marker that keeps a fold in order with the rows.
 
+_generation = 0  # Grows in a forked child. Asking for the pid would cost a system call a step.
+
+
+def _note_fork() -> None:
+    global _generation
+    _generation += 1
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
 
 class RunWriter:
     """Writes one rank's part of a run, on one background thread."""
@@ -45,7 +55,7 @@ class RunWriter:
         self.folder = folder
         self.rank = rank
         self.steps = 0
-        self._pid = os.getpid()
+        self._generation = _generation
         self._state: RunState = "running"
         self._step = 0  # The one in progress.
         self._labels: list[RowLabel] = []
@@ -65,7 +75,7 @@ class RunWriter:
             self._part, attempt = create_part(self.folder, rank)
             self._lock = LifeLock(self._part)
             now, host = time.time(), os.uname().nodename
-            self._status = PartStatus(rank, attempt, "running", 0, host, self._pid, now, now, self._lock.kernel)
+            self._status = PartStatus(rank, attempt, "running", 0, host, os.getpid(), now, now, self._lock.kernel)
             self._publish("running", 0)
 
     @property
@@ -150,7 +160,7 @@ class RunWriter:
             self.add_gap(Gap("run folder", self._step, reason))
 
     def _is_open(self) -> bool:
-        return not self._closed and os.getpid() == self._pid
+        return not self._closed and self._generation == _generation
 
     def _queue_rows(self, rows: Rows) -> None:
         # Most steps repeat the last one's labels. Sharing them spares the thread and the garbage collector.
