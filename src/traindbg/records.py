@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -49,6 +50,17 @@ class TensorName(NamedTuple):
 RowLabel = tuple[TensorName, int, object, tuple[int, ...]]
 
 
+class Fact(NamedTuple):
+    """Something that a condition needs beyond statistics, such as a module's mode or the share of a range."""
+
+    key: str
+    model: str | None = None
+    name: str | None = None  # The tensor or module that it is about.
+    value: float | None = None
+    text: str | None = None
+    call: int = 0
+
+
 @dataclass(frozen=True, slots=True)
 class Rows:
     """What was measured in one step, or in a part of a long one, in execution order."""
@@ -58,6 +70,7 @@ class Rows:
     values: NDArray[np.float64]  # One row for each label, with the columns of `Stats`.
     scalars: list[tuple[str, float]]  # `loss`, `learning_rate`, `grad_norm`; a name may come more than once.
     ends_step: bool
+    facts: Sequence[Fact] = ()
 
 
 @dataclass(frozen=True)

@@ -198,7 +198,7 @@ def running_node() -> Node | None:
 
 
 def next_node_number() -> int:
-    return torch.autograd._get_sequence_nr()
+    return torch._C._autograd._get_sequence_nr()
 
 
 def node_number(node: Node) -> int:

@@ -68,6 +68,7 @@ class HandUpdates:
             storages = {internals.storage_id(tensor) for _, tensor in named}
             cause = judge.investigate(spoilt, backward.place, may_halt=False)
             self._suspicion = _Suspicion(cause, context.clock.step, storages, has_bad_loss(backward))
+        context.clock.before_update()
         context.clock.end_step()
 
     def before_write(self, op: str, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> None:
@@ -106,10 +107,11 @@ class HandUpdates:
             gradients = {internals.storage_id(tensor.grad) for tensor in tensors if tensor.grad is not None}
             if targets & gradients:
                 judge.edit = judge.edit or (op, place_of(caller))
-            elif not clock.has_stepped and any(internals.storage_id(tensor) in targets for tensor in tensors):
-                if any(internals.storage_id(tensor) in gradients for tensor in tensors_in(args[1:])) or op == "sub":
-                    clock.updated_by_hand()
-                    self.backward_ended(judge.passes[-1], None)
+                return
+            descends = op == "sub" or any(internals.storage_id(each) in gradients for each in tensors_in(args[1:]))
+            if descends and not clock.has_stepped and any(internals.storage_id(each) in targets for each in tensors):
+                clock.updated_by_hand()
+                self.backward_ended(judge.passes[-1], None)
 
     def _judge_weights(self, worse: Sequence[Spoilt], *, ended: bool = False) -> None:
         """For updates that were not caught in the act. The job may have put -Inf into a weight on purpose."""

@@ -22,6 +22,7 @@ class Clock:
         self.step = 0
         self.driver: Literal["calls", "backward", "optimizers"] = "calls"
         self.has_stepped = False  # Whether any optimizer has.
+        self.on_before_update: list[Callable[[], object]] = []  # With no update, called as the step ends.
         self.on_step_end: list[Callable[[], object]] = []
         self._sheet, self._writer = sheet, writer
         self._last_used: weakref.WeakKeyDictionary[Optimizer, int | None] = weakref.WeakKeyDictionary()
@@ -58,6 +59,10 @@ class Clock:
         """The job has an optimizer, but changes the weights without it."""
         self.driver = "backward"
 
+    def before_update(self) -> None:
+        for callback in self.on_before_update:
+            callback()
+
     def end_step(self) -> None:
         self._sheet.hand_over(self.step, ends_step=True)
         self._stepped.clear()
@@ -67,6 +72,7 @@ class Clock:
 
     def model_returned(self, *, counts: bool) -> None:
         if self.driver == "calls" and counts:
+            self.before_update()
             # The step's other state stays: a backward pass may yet show that this call was the start of training.
             self._sheet.hand_over(self.step, ends_step=True)
             self.step += 1

@@ -110,7 +110,7 @@ class Judge:
     def after_update(self, optimizer: Optimizer, worse: Sequence[Spoilt], place: Place) -> None:
         trial, self._trial = self._trial, None
         if worse and not self.verdicts.is_spoilt:
-            cause = trial or replace(blame_update(optimizer, worse, place), data=self._batch())
+            cause = trial or replace(blame_update(optimizer, worse, place), data=self.batch())
             self.verdicts.condemn(cause, self._context.clock.step, weights_are_clean=False)
 
     def investigate(
@@ -177,7 +177,7 @@ class Judge:
         else:
             self.verdicts.warn_again(step)
 
-    def _batch(self) -> dict[str, Tensor]:
+    def batch(self) -> dict[str, Tensor]:
         return held_data(self.passes[-1]) if self.passes else {}
 
     def _end_step(self) -> None:

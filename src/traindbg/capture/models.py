@@ -139,11 +139,11 @@ class Models:
 
     def of_module(self, module: nn.Module) -> tuple[str, str] | None:
         member = self.member(module)
-        return member and (member.model.name, member.path)
+        return None if member is None else (member.model.name, member.path)
 
     def of_parameter(self, parameter: Tensor) -> str | None:
         weight = self.weight(parameter)
-        return weight and weight.name.name
+        return None if weight is None else weight.name.name
 
     def rescan(self, model: Model) -> None:
         root = model.root()

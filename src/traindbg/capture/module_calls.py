@@ -194,7 +194,7 @@ class ModuleCalls:
             and latest[2] is sheet.labels
             and not tensor.is_inference()
         ):
-            sheet.repeat(name, call, latest[3])
+            sheet.repeat(name, call, tensor, latest[3])
             if latest[4] is not None:
                 latest[4].append((gradient, call))
         elif sheet.add(name, call, tensor):
@@ -227,7 +227,7 @@ class ModuleCalls:
             if shape is not None:
                 sheet.labels[row] = (*sheet.labels[row][:3], shape)
             for name, call in targets[-2::-1]:
-                sheet.repeat(name, call, row)
+                sheet.repeat(name, call, gradient, row)
 
 
 def _is_own_reshaping(view: Tensor, base: Tensor, args: tuple[Any, ...]) -> bool:

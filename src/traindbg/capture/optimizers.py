@@ -90,8 +90,9 @@ class Optimizers:
         patch(cleanup, torch.nn.utils, "clip_grad_norm_", self._wrap_clip)
         for owner in (Optimizer, nn.Module):
             patch(cleanup, owner, "zero_grad", self._wrap_zero_grad)
-        for owner, name in ((GradScaler, "unscale_"), (GradScaler, "update"), (torch.nn.utils, "clip_grad_value_")):
-            patch(cleanup, owner, name, scope.unwatched)
+        for method in ("unscale_", "update"):
+            patch(cleanup, GradScaler, method, scope.unwatched)
+        patch(cleanup, torch.nn.utils, "clip_grad_value_", scope.unwatched)
 
     def strays(self) -> dict[str, Tensor]:
         return {weight.name.name: tensor for known in self._known.values() for weight, tensor in known.strays.values()}
@@ -230,6 +231,7 @@ class Optimizers:
         # A line search may try a point, find it bad and back off.
         is_trial = stepping.evaluations > 1 and optimizer.defaults.get("line_search_fn") is not None
         self._judge.before_update(spoilt, stepping.place, is_trial=is_trial, reevaluated=stepping.evaluations > 1)
+        self._context.clock.before_update()
 
     def _after_step(self, stepping: _Stepping) -> None:
         if stepping.late_hook is not None:

@@ -101,7 +101,7 @@ class OutsideOps(TorchFunctionMode):
         if is_dynamo_compiling() or not args or self._scope.thread != get_ident():
             return func(*args, **kwargs)
         kind, name = self._kinds.get(func) or self._learn(func) or (_Kind.IGNORED, "")
-        if kind is _Kind.IGNORED or "out" in kwargs and kwargs["out"] is not None:
+        if kind is _Kind.IGNORED or kwargs.get("out") is not None:
             return func(*args, **kwargs)
         if kind is _Kind.LOOK:
             self._look(args[0], sys._getframe(1))

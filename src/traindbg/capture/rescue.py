@@ -22,7 +22,8 @@ class _NormStatistics(NamedTuple):
 
     @staticmethod
     def of(model: Model) -> _NormStatistics | None:
-        keys, tensors = [], []
+        keys = []
+        tensors: list[Tensor] = []
         for member in model.norms:
             module = member.module()
             for key in ("running_mean", "running_var") if module is not None and module.training else ():

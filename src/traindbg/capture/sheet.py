@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from traindbg import torch_internals as internals
 from traindbg.kernels.table import StatsTable
-from traindbg.records import MIN, NAN, NEG_INF, RowLabel, Rows, Stats, TensorName
+from traindbg.records import MIN, NAN, NEG_INF, Fact, RowLabel, Rows, Stats, TensorName
 from traindbg.store.writer import RunWriter
 
 # A long step is handed over in parts, so that the run folder keeps up and memory stays flat.
@@ -29,16 +32,25 @@ def number_from(tensor: Tensor) -> Number | None:
         return float(tensor.item()) if tensor.is_cpu else tensor.detach().clone()
 
 
+class _Mark(NamedTuple):
+    rows: int
+    scalars: int
+    facts: int
+    calls: dict[TensorName, int]
+
+
 class Sheet:
     def __init__(self, writer: RunWriter) -> None:
         self.table = StatsTable()
         self.labels: list[RowLabel] = []
         self.scalars: list[tuple[str, Number]] = []
+        self.facts: list[Fact] = []
+        self.on_row: Callable[[TensorName, int, Tensor], object] | None = None  # Sees each tensor that gets a row.
         self.calls: dict[TensorName, int] = {}
         self.first_non_finite: dict[str, tuple[TensorName, Stats]] = {}  # By role, among rows already handed over.
         self._writer = writer
         self._scaled: list[tuple[int, int, Number]] = []
-        self._mark: tuple[int, int, dict[TensorName, int]] | None = None
+        self._mark: _Mark | None = None
         self._handed_over_at = time.monotonic()
 
     def next_call(self, name: TensorName) -> int:
@@ -50,11 +62,16 @@ class Sheet:
         if not self.table.add(tensor):
             return False
         self.labels.append((name, call, tensor.dtype, () if tensor.is_nested else tensor.shape))
+        if self.on_row is not None:
+            self.on_row(name, call, tensor)
         return True
 
-    def repeat(self, name: TensorName, call: int, row: int) -> None:
+    def repeat(self, name: TensorName, call: int, tensor: Tensor, row: int) -> None:
+        """Adds a tensor that `row` describes already."""
         self.table.repeat(row)
         self.labels.append((name, call, *self.labels[row][2:]))
+        if self.on_row is not None:
+            self.on_row(name, call, tensor)
 
     def unscale(self, start: int, scale: Number) -> None:
         """Notes that the gradients among the rows from `start` on carry a loss scale."""
@@ -79,32 +96,33 @@ class Sheet:
 
     def mark(self) -> None:
         """The step may turn out to have ended here."""
-        self._mark = (len(self.labels), len(self.scalars), dict(self.calls))
+        self._mark = _Mark(len(self.labels), len(self.scalars), len(self.facts), dict(self.calls))
 
     def end_step_at_mark(self, step: int) -> None:
-        rows, scalars, calls = self._mark or (0, 0, {})
-        self._apply_scales()
-        values = self.table.rows()
-        self._send(step, self.labels[:rows], values[:rows].copy(), self.scalars[:scalars], ends_step=True)
-        self.table.drop_first(rows)
+        mark, self._mark = self._mark or _Mark(0, 0, 0, {}), None
+        self._send(step, mark, ends_step=True)
         self.labels = [
-            (name, call - calls.get(_counted_as(name), 0), *rest) for name, call, *rest in self.labels[rows:]
-        ]  # type: ignore[misc]
-        self.scalars = self.scalars[scalars:]
-        self.calls = {name: count - calls.get(name, 0) for name, count in self.calls.items()}
-        self._mark = None
+            (name, call - mark.calls.get(_counted_as(name), 0), dtype, shape)
+            for name, call, dtype, shape in self.labels
+        ]
+        self.calls = {name: count - mark.calls.get(name, 0) for name, count in self.calls.items()}
         self.first_non_finite = {}
 
     def hand_over(self, step: int, *, ends_step: bool) -> None:
-        self._apply_scales()
         if ends_step:
-            self.calls, self.first_non_finite = {}, {}
+            self.calls, self.first_non_finite, self._mark = {}, {}, None
         else:
             self._note_spoilt()
-        labels, scalars = self.labels, self.scalars
-        self.labels, self.scalars = [], []
-        self._mark = None if ends_step or self._mark is None else (0, 0, dict(self.calls))
-        self._send(step, labels, self.table.take()[: len(labels)], scalars, ends_step=ends_step)
+            self._mark = self._mark and _Mark(0, 0, 0, dict(self.calls))
+        self._send(step, _Mark(len(self.labels), len(self.scalars), len(self.facts), {}), ends_step=ends_step)
+
+    def unscaled_rows(self, start: int = 0) -> NDArray[np.float64]:
+        """The rows from `start` on, as they will be recorded. Waits for the device."""
+        for first, stop, scale in self._scaled:
+            gradients = [row for row in range(first, stop) if self.labels[row][0].role.endswith("grad")]
+            self.table.rows()[gradients, MIN:] /= float(scale) or math.nan
+        self._scaled = []
+        return self.table.rows(start)
 
     def is_overdue(self) -> bool:
         if len(self.labels) > PART_ROWS:
@@ -112,22 +130,20 @@ class Sheet:
         # After a mark, which step the rows belong to is not known yet.
         return self._mark is None and time.monotonic() - self._handed_over_at > PART_SECONDS
 
-    def _apply_scales(self) -> None:
-        for start, stop, scale in self._scaled:
-            gradients = [row for row in range(start, stop) if self.labels[row][0].role.endswith("grad")]
-            self.table.rows()[gradients, MIN:] /= float(scale) or math.nan
-        self._scaled = []
-
-    def _send(
-        self,
-        step: int,
-        labels: list[RowLabel],
-        values: np.ndarray,
-        scalars: list[tuple[str, Number]],
-        *,
-        ends_step: bool,
-    ) -> None:
-        self._writer.add_rows(Rows(step, labels, values, [(name, float(value)) for name, value in scalars], ends_step))
+    def _send(self, step: int, end: _Mark, *, ends_step: bool) -> None:
+        """Hands over what lies before `end`, and keeps the rest."""
+        values = self.unscaled_rows()[: end.rows].copy()
+        scalars = [(name, float(value)) for name, value in self.scalars[: end.scalars]]
+        self._writer.add_rows(Rows(step, self.labels[: end.rows], values, scalars, ends_step, self.facts[: end.facts]))
+        if end.rows < len(self.labels):
+            self.table.drop_first(end.rows)
+        else:
+            self.table.truncate(0)
+        self.labels, self.scalars, self.facts = (
+            self.labels[end.rows :],
+            self.scalars[end.scalars :],
+            self.facts[end.facts :],
+        )
         self._handed_over_at = time.monotonic()
 
 

@@ -64,7 +64,8 @@ def _reason(optimizer: Optimizer, parameter: torch.Tensor, state: dict[str, obje
         return "Its eps is 0, so a zero gradient gives 0 / 0.", "Use a positive eps."
     if isinstance(eps, float) and parameter.is_floating_point() and not torch.tensor(eps, dtype=parameter.dtype):
         return (
-            f"The weight is {dtype}, in which eps={eps:g} and small squared gradients round to 0, so the update divides by 0.",
+            f"The weight is {dtype}, in which eps={eps:g} and small squared gradients round to 0, "
+            "so the update divides by 0.",
             "Keep weights in float32 and use autocast, or use bfloat16, or raise eps to 1e-4.",
         )
     for key, value in state.items():

@@ -89,6 +89,14 @@ class Verdicts:
         if halts:
             raise Halt
 
+    def halt(self, finding: Finding, data: dict[str, Tensor]) -> None:
+        """Stops the job before its update for another reason than a non-finite value."""
+        self._record(finding)
+        self.halted = True
+        with self._context.scope.muted():
+            self._record(replace(finding, saved=self._save(Cause(finding, data), weights_are_clean=True)))
+        raise Halt
+
     def refuse_if_halted(self) -> None:
         """A bare `except` may have swallowed the halt."""
         if self.halted:

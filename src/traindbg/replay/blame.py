@@ -64,7 +64,7 @@ def guilty_event(outcome: Outcome) -> Event | None:
             return next((event for event in outcome.origins if event.derivative_of is None), None)
         return origin
     failures = [event.first_derivative for _, event in outcome.gradients if event.first_derivative]
-    return min(failures, key=lambda event: event.where.index, default=None)
+    return min(failures, key=lambda event: event.where.number, default=None)
 
 
 def _where_mask_became_loss(loss: Event) -> Event:
@@ -84,13 +84,13 @@ def explain(script: Script, outcome: Outcome, *, halting: bool) -> Cause | None:
     script = replace(
         script,
         parameters=() if outcome.loss else script.parameters,
-        keep={event.where.index, (forward or event.where).index},
+        keep={event.where.number, (forward or event.where).number},
     )
     closer = play(script)
     twin = guilty_event(closer)
-    if twin is None or twin.where.index != event.where.index:
+    if twin is None or twin.where.number != event.where.number:
         closer = Outcome()  # A kernel that is not deterministic; the first replay's word stands.
-    evidence = closer.evidence.get(event.where.index)
+    evidence = closer.evidence.get(event.where.number)
     op = _shown_name(forward or event.where, is_forward=forward is None)
 
     if event.given is not None:
@@ -100,8 +100,8 @@ def explain(script: Script, outcome: Outcome, *, halting: bool) -> Cause | None:
     elif forward.is_custom:
         words = wording.custom_backward(op, event, evidence)
     else:
-        words = wording.backward(op, event, evidence, closer.evidence.get(forward.index))
-        evidence = closer.evidence.get(forward.index)
+        words = wording.backward(op, event, evidence, closer.evidence.get(forward.number))
+        evidence = closer.evidence.get(forward.number)
 
     is_input = event.given is not None and event.given.kind == "data"
     samples = Samples([])
@@ -152,7 +152,8 @@ def _earlier_cause(event: Event) -> str | None:
         return wording.given(origin).message
     site = origin.where.place.site
     line = f" on line {site.line}" if site else ""
-    return f"In the forward pass, {origin.where.op}{line} returned {wording.kinds(origin.stats)}, which never reached the loss."
+    gave = wording.kinds(origin.stats)
+    return f"In the forward pass, {origin.where.op}{line} returned {gave}, which never reached the loss."
 
 
 def _operands(evidence: Evidence | None) -> list[Operand]:

@@ -20,7 +20,7 @@ _MASKED_OPS = ("softmax", "logsumexp", "attention")
 class Where(NamedTuple):
     """One op of a replay."""
 
-    index: int  # Its position among the replay's ops, the same in every replay of a pass.
+    number: int  # Its position among the replay's ops, the same in every replay of a pass.
     op: str
     place: Place
     model: str | None
@@ -124,12 +124,12 @@ def attribute(event: Event, parents: list[tuple[Event, Stats]], *, fresh: bool, 
         earlier = [(parent.first_derivative, parent) for parent, _ in parents if parent.first_derivative]
         event.first_derivative = event
         if earlier:
-            event.first_derivative, event.parent = min(earlier, key=lambda pair: pair[0].where.index)
+            event.first_derivative, event.parent = min(earlier, key=lambda pair: pair[0].where.number)
 
 
 def _rank(event: Event, parent: Event, stats: Stats) -> tuple[bool, bool, int]:
     assert parent.origin is not None
-    return bool(event.stats.nan) and not stats.nan, _is_often_harmless(parent), parent.origin.where.index
+    return bool(event.stats.nan) and not stats.nan, _is_often_harmless(parent), parent.origin.where.number
 
 
 def _is_given_mask(parent: Event, stats: Stats) -> bool:

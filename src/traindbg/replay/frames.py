@@ -57,7 +57,7 @@ class Place(NamedTuple):
 def author_of(file: str) -> Author:
     if file.startswith(_OURS):
         return Author.TRAINDBG
-    if file.startswith(_TORCH) or file.startswith("<eval_with_key>") or "torchinductor" in file:
+    if file.startswith((_TORCH, "<eval_with_key>")) or "torchinductor" in file:
         return Author.TORCH
     if "site-packages" in file or "dist-packages" in file:
         return Author.LIBRARY

@@ -190,11 +190,13 @@ class _Player:
 
     def _backpropagate(self, backward: Pass) -> None:
         roots = [self._value(root) for root in backward.roots]
-        seeds = [seed and self._value(seed) for seed in backward.seeds]
+        seeds = [
+            torch.ones_like(root) if seed is None else self._value(seed)
+            for root, seed in zip(roots, backward.seeds, strict=True)
+        ]
         self._results.clear()
         self._note_loss(roots)
         if self._script.parameters:
-            seeds = [torch.ones_like(root) if seed is None else seed for root, seed in zip(roots, seeds, strict=True)]
             with autocast_as(None, self._script.devices), self._tracer:
                 torch.autograd.backward(roots, seeds)
 

@@ -81,7 +81,7 @@ def _hits(mask: Tensor, axis: int) -> list[int]:
 
 def _rows_of_input(draw: _Draw, outcome: Outcome, event: Event) -> set[int]:
     assert event.given is not None
-    held, evidence = event.given.held, outcome.evidence.get(event.where.index)
+    held, evidence = event.given.held, outcome.evidence.get(event.where.number)
     tensor = None
     if held in draw.members and held is not None:
         tensor = held.tensor
@@ -104,7 +104,7 @@ def _rows(script: Script, draw: _Draw, outcome: Outcome, event: Event, guilty_in
             order = [rows[position % len(rows)] for position in range(size)]
             return tensor if axis is None else tensor.index_select(axis, torch.tensor(order, device=tensor.device))
 
-        again = play(replace(script, rearrange=rearrange, keep={event.where.index}))
+        again = play(replace(script, rearrange=rearrange, keep={event.where.number}))
         twin = guilty_in(again)
         if twin is None and again.obstacle is not None:
             raise _Inconclusive
@@ -127,7 +127,7 @@ class _Inconclusive(Exception):
 
 def _guesses(outcome: Outcome, event: Event, size: int) -> Iterator[set[int]]:
     """The rows that are hit, for each way in which the batch could lie in the guilty op's result."""
-    evidence = outcome.evidence.get(event.where.index)
+    evidence = outcome.evidence.get(event.where.number)
     mask = None if evidence is None else evidence.spoilt()
     for axis, length in enumerate(() if mask is None else mask.shape):
         if mask is not None and length and length % size == 0:
@@ -196,7 +196,7 @@ def _match_rows(script: Script, draw: _Draw, batch: Batch, rows: list[int]) -> l
             }
         except Exception:  # The user's code need not cope with a batch of one.
             return None
-    found = []
+    found: list[int] = []
     for row in rows:
         candidates = set(alone)
         for name, tensor in parts.items():

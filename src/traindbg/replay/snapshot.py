@@ -55,7 +55,7 @@ class Snapshot:
             if thing.flags.writeable and thing.size <= MAX_ITEMS:
                 self._undo.append(functools.partial(np.copyto, thing, thing.copy()))
         elif isinstance(thing, (torch.Generator, np.random.RandomState)):
-            self._undo.append(functools.partial(thing.set_state, thing.get_state()))
+            self._undo.append(functools.partial(thing.set_state, thing.get_state()))  # type: ignore[arg-type]
         elif isinstance(thing, np.random.Generator):
             self._undo.append(functools.partial(setattr, thing.bit_generator, "state", thing.bit_generator.state))
         elif type(thing) is random.Random:

@@ -88,7 +88,7 @@ class Tracer(internals.TorchDispatchMode):
                 if stats is not None and non_finite(stats):
                     event = Event(where, stats, derivative_of=derivative_of)
                     self._trace(event, output, read, elementwise=elementwise, wrote_infinity=wrote_infinity)
-        if where.index in self._keep:
+        if where.number in self._keep:
             self._keep_evidence(where, (args, kwargs), before, outputs, elementwise, frame)
         return result
 
@@ -170,7 +170,7 @@ class Tracer(internals.TorchDispatchMode):
             forward = forward._replace(op=node_op_name(function.__name__), is_custom=True)
             inside = place_of(frame, self.boundary)
             place = inside if inside.user else Place(place.user, inside.library)
-        return forward._replace(index=self._count, op=op, place=place), forward
+        return forward._replace(number=self._count, op=op, place=place), forward
 
     def _nearest_forward_op(self, node: Node) -> Where:
         """For nodes that no op made directly, as those of a changed view."""
@@ -203,7 +203,7 @@ class Tracer(internals.TorchDispatchMode):
         evidence = Evidence(args, kwargs, [output.detach().clone() for output in outputs], elementwise)
         if (users := user_frame(frame, self.boundary)) is not None:
             evidence.variables, evidence.globals = dict(users.f_locals), users.f_globals
-        self.evidence[where.index] = evidence
+        self.evidence[where.number] = evidence
 
 
 def _broadcasts(tensor: Tensor, output: Tensor) -> bool:

@@ -11,7 +11,7 @@ from traindbg.kernels.table import measure
 from traindbg.records import Stats
 from traindbg.replay.events import Event, Evidence, non_finite
 
-_LOG = "Keep its input above zero (`x.clamp(min=1e-8)`), or stay in log space with `log_softmax`, `logsigmoid` or a `..._with_logits` loss."
+_LOG = "Keep its input above zero with `x.clamp(min=1e-8)`, or stay in log space, as `log_softmax` and `logsigmoid` do."
 _DIVISION = "Keep the divisor away from zero: add an epsilon, or clamp a count with `.clamp(min=1)`."
 _ROOT = "Keep its input positive, with `softplus` or `x.clamp(min=1e-8)`."
 _ARC = "Rounding can push a cosine past 1. Clamp the input to (-1 + 1e-6, 1 - 1e-6)."
@@ -20,7 +20,7 @@ _FORWARD_ADVICE = {
     **dict.fromkeys(("div", "reciprocal", "normalize"), _DIVISION),
     **dict.fromkeys(("sqrt", "rsqrt"), _ROOT),
     **dict.fromkeys(("acos", "asin", "atanh"), _ARC),
-    "exp": "Subtract the maximum first, clamp the input, or use `logsumexp`, `softmax` or `softplus`, which can't overflow.",
+    "exp": "Subtract the maximum first, clamp the input, or use `logsumexp`, `softmax` or `softplus`.",
     "pow": "A negative base has no fractional power, and zero has no negative one. Clamp the base.",
 }
 _AT_ZERO = "Its slope is infinite at zero. Add an epsilon inside it, as in `(x + 1e-12).sqrt()`."
