@@ -149,3 +149,5 @@ class Options:
 
     on_fault: OnFault = "halt"
     pdb: bool = False
+    watches: tuple[str, ...] = ()  # Plain text, so that they can travel to child processes.
+    ignore: tuple[str, ...] = ()  # Kinds of diagnosis to keep quiet about.

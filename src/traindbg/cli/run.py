@@ -8,7 +8,7 @@ from typing import Any, NoReturn, get_args
 
 from traindbg.records import OnFault, Options
 
-OPTIONS_WITH_VALUE = ("--out", "--on-fault")
+OPTIONS_WITH_VALUE = ("--out", "--on-fault", "--watch", "--ignore")
 
 
 def register(commands: argparse._SubParsersAction[Any]) -> None:
@@ -29,6 +29,15 @@ def register(commands: argparse._SubParsersAction[Any]) -> None:
         default=Options.on_fault,
         help="what to do when a NaN or Inf is about to spoil the weights (default: %(default)s)",
     )
+    parser.add_argument(
+        "--watch",
+        action="append",
+        default=[],
+        help="'CONDITION [param=value ...] [on GLOB ...] [then warn|halt]', or 'recommended'; repeatable",
+    )
+    parser.add_argument(
+        "--ignore", action="append", default=[], metavar="KIND", help="a diagnosis to keep quiet about; repeatable"
+    )
     parser.add_argument("--pdb", action="store_true", help="open the debugger at the guilty op")
     parser.set_defaults(handler=run)
 
@@ -47,7 +56,10 @@ def split_at_target(words: list[str]) -> tuple[list[str], list[str]]:
 
 
 def run(args: argparse.Namespace) -> NoReturn:
+    from traindbg.conditions.watches import validate_options
     from traindbg.launch.runner import run_and_exit
     from traindbg.launch.target import find_target
 
-    run_and_exit(find_target(args.target), args.out, Options(on_fault=args.on_fault, pdb=args.pdb))
+    options = Options(on_fault=args.on_fault, pdb=args.pdb, watches=tuple(args.watch), ignore=tuple(args.ignore))
+    validate_options(options)
+    run_and_exit(find_target(args.target), args.out, options)

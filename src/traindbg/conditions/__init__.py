@@ -1,0 +1,1 @@
+"""Conditions, watches and diagnoses: functions of recorded rows. Nothing here imports torch."""
