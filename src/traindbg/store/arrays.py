@@ -47,14 +47,24 @@ def shapes(choices: Sequence[Sequence[int]], picks: NDArray[np.intp]) -> pa.Arra
     return pa.Array.from_buffers(SHAPE, len(picks), [None, _offsets(lengths)], children=[numbers(picked)])
 
 
-def read_texts(column: pa.Array) -> list[str | None]:
-    """The values of a dictionary-encoded column that has not been sliced."""
-    bitmap, data = column.indices.buffers()
-    indices = np.frombuffer(data, np.int32, len(column))
-    if column.null_count:
-        valid = np.unpackbits(np.frombuffer(bitmap, np.uint8), count=len(column), bitorder="little")
-        indices = np.where(valid, indices, -1)
+def read_numbers(column: pa.Array, dtype: type[np.generic], null: float) -> NDArray[Any]:
+    """The values of a column that has not been sliced, with `null` where it has none."""
+    bitmap, data = column.buffers()
+    values = np.frombuffer(data or b"", dtype, len(column))
+    if not column.null_count:
+        return values
+    valid = np.unpackbits(np.frombuffer(bitmap, np.uint8), count=len(column), bitorder="little")
+    return np.where(valid, values, null)
+
+
+def read_codes(column: pa.Array) -> tuple[list[str | None], NDArray[np.int32]]:
+    """The words of a dictionary-encoded column that has not been sliced, and each row's index among them."""
     words = [*column.dictionary.to_pylist(), None]
+    return words, read_numbers(column.indices, np.int32, len(words) - 1)
+
+
+def read_texts(column: pa.Array) -> list[str | None]:
+    words, indices = read_codes(column)
     return [words[index] for index in indices.tolist()]
 
 

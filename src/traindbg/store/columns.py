@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from traindbg.records import COUNT, MEAN, MIN, NAN, NEG_INF, POS_INF, RowLabel, Stats
+from traindbg.records import COUNT, MEAN, MIN, NAN, NEG_INF, POS_INF, RowLabel, Rows, Stats
 from traindbg.store import arrays
 from traindbg.store.schemas import COUNT_COLUMNS, VALUE_COLUMNS
-
-if TYPE_CHECKING:
-    from traindbg.store.writer import QueuedRows
 
 # The step of each row, and the table's own columns.
 Columns = tuple[NDArray[np.int64], dict[str, pa.Array]]
@@ -22,8 +18,8 @@ Columns = tuple[NDArray[np.int64], dict[str, pa.Array]]
 _SPARE_BITS = 52 - 23  # What a float64's mantissa has beyond a float32's.
 
 
-def stats_columns(queued: Sequence[QueuedRows]) -> Columns | None:
-    steps, label_lists, buffers, _ = zip(*queued, strict=True)
+def stats_columns(queued: Sequence[Rows]) -> Columns | None:
+    steps, label_lists = [rows.step for rows in queued], [rows.labels for rows in queued]
     labels, picks = _distinct_labels(label_lists)
     if not labels:
         return None
@@ -32,7 +28,9 @@ def stats_columns(queued: Sequence[QueuedRows]) -> Columns | None:
     dtype_names = {dtype: str(dtype).removeprefix("torch.") for dtype in set(dtype_objects)}
     dtypes = [dtype_names[dtype] for dtype in dtype_objects]
 
-    values = np.frombuffer(b"".join(buffers)).reshape(len(picks), len(Stats._fields)).T.copy()
+    values = (
+        np.concatenate([rows.values for rows in queued], axis=None).reshape(len(picks), len(Stats._fields)).T.copy()
+    )
     counts = values[:MIN].astype(np.int64)
     has_finite = counts[COUNT] > counts[NAN] + counts[POS_INF] + counts[NEG_INF]
     is_narrow = np.array(["float" in dtype and dtype != "float64" for dtype in dtypes])
@@ -52,14 +50,30 @@ def stats_columns(queued: Sequence[QueuedRows]) -> Columns | None:
     }
 
 
-def scalar_columns(queued: Sequence[QueuedRows]) -> Columns | None:
-    rows = [(step, name, value) for step, _, _, scalars in queued for name, value in scalars]
+def scalar_columns(queued: Sequence[Rows]) -> Columns | None:
+    rows = [(each.step, name, value) for each in queued for name, value in each.scalars]
     if not rows:
         return None
     steps, names, values = zip(*rows, strict=True)
     return np.array(steps, np.int64), {
         "name": arrays.texts(names, np.arange(len(names))),
         "value": arrays.numbers(np.array(values, np.float64)),
+    }
+
+
+def fact_columns(queued: Sequence[Rows]) -> Columns | None:
+    facts = [fact for rows in queued for fact in rows.facts]
+    if not facts:
+        return None
+    keys, models, names, values, texts, calls = zip(*facts, strict=True)
+    picks, has_value = np.arange(len(facts)), np.array([value is not None for value in values])
+    return np.array([rows.step for rows in queued], np.int64).repeat([len(rows.facts) for rows in queued]), {
+        "key": arrays.texts(keys, picks),
+        "model": arrays.texts(models, picks),
+        "name": arrays.texts(names, picks),
+        "call": arrays.numbers(np.array(calls, np.int64)),
+        "value": arrays.numbers(np.array(values, np.float64), has_value),
+        "text": arrays.texts(texts, picks),
     }
 
 

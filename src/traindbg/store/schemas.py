@@ -33,6 +33,9 @@ SCHEMAS: dict[str, pa.Schema] = {
         ("role", TEXT),
     ),
     "scalars": _table(("name", TEXT), ("value", pa.float64())),
+    "facts": _table(
+        ("key", TEXT), ("model", TEXT), ("name", TEXT), ("call", pa.int64()), ("value", pa.float64()), ("text", TEXT)
+    ),
 }
 
 

@@ -7,35 +7,32 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import count, groupby
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
+from traindbg.records import Rows
 from traindbg.store import arrays
-from traindbg.store.columns import scalar_columns, stats_columns
+from traindbg.store.columns import fact_columns, scalar_columns, stats_columns
 from traindbg.store.part import Segment
 from traindbg.store.segments import TableWriter
 
-if TYPE_CHECKING:
-    from traindbg.store.writer import QueuedRows
-
-_COLUMNS_OF = {"stats": stats_columns, "scalars": scalar_columns}
+_COLUMNS_OF = {"stats": stats_columns, "scalars": scalar_columns, "facts": fact_columns}
 
 
 class PartTables:
     def __init__(self, part: Path, rank: int, attempt: int) -> None:
         self._writers = {table: TableWriter(part, table, rank, attempt) for table in _COLUMNS_OF}
         # After a fold, the next free call number of each tensor in step 0.
-        self._next_call: defaultdict[tuple[str | None, str | None], Iterator[int]] = defaultdict(count)
+        self._next_call: defaultdict[tuple[str | None, ...], Iterator[int]] = defaultdict(count)
         self._folded = False
 
     @property
     def segments(self) -> dict[str, list[Segment]]:
         return {table: list(writer.segments) for table, writer in self._writers.items()}
 
-    def append(self, queued: Sequence[QueuedRows]) -> None:
-        for joins_fold, group in groupby(queued, lambda rows: self._folded and rows[0] == 0):
+    def append(self, queued: Sequence[Rows]) -> None:
+        for joins_fold, group in groupby(queued, lambda rows: self._folded and rows.step == 0):
             alike = list(group)
             for table, columns_of in _COLUMNS_OF.items():
                 if columns := columns_of(alike):
@@ -65,5 +62,7 @@ class PartTables:
 
     def _renumber_calls(self, columns: dict[str, pa.Array]) -> None:
         if "call" in columns:
-            tensors = zip(arrays.read_texts(columns["model"]), arrays.read_texts(columns["name"]), strict=True)
+            # Facts are counted by key, so one that comes with each of a tensor's rows keeps that row's number.
+            identity = [arrays.read_texts(columns[name]) for name in ("model", "name", "key") if name in columns]
+            tensors = zip(*identity, strict=True)
             columns["call"] = arrays.numbers(np.array([next(self._next_call[key]) for key in tensors], np.int64))

@@ -8,12 +8,13 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import groupby
+from operator import methodcaller
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from traindbg.endpoints.endpoint import Endpoint
 from traindbg.records import Finding, Gap, RowLabel, Rows, RunState
@@ -25,9 +26,6 @@ from traindbg.store.quiet_arrow import import_arrow
 
 if TYPE_CHECKING:
     from traindbg.store.tables import PartTables
-
-# Step, labels, the bytes of the values, and scalars.
-QueuedRows = tuple[int, list[RowLabel], bytes, tuple[tuple[str, float], ...]]
 
 FLUSH_SECONDS = 0.8
 CLOSE_SECONDS = 15.0
@@ -48,6 +46,19 @@ def _note_fork() -> None:
 os.register_at_fork(after_in_child=_note_fork)
 
 
+class Listener(Protocol):
+    """Judges rows on the writer's thread. It must leave them as they are, and import nothing there."""
+
+    def feed(self, rows: list[Rows]) -> None:
+        """The next rows, in order. Consecutive ones with equal labels share one list of them."""
+
+    def restart(self) -> None:
+        """All that was fed so far has become a part of step 0."""
+
+    def finish(self) -> None:
+        """No more rows will come. Findings that are added now are still written."""
+
+
 class RunWriter:
     """Writes one rank's part of a run, on one background thread."""
 
@@ -62,7 +73,8 @@ class RunWriter:
         self._findings: dict[str, Finding] = {}
         self._findings_on_disk: list[Finding] = []
         self._gaps: dict[tuple[str, str], Gap] = {}
-        self._queue: Endpoint[QueuedRows | None] = Endpoint("stats", depth=QUEUE_DEPTH, byte_budget=QUEUE_BYTES)
+        self._queue: Endpoint[Rows | None] = Endpoint("stats", depth=QUEUE_DEPTH, byte_budget=QUEUE_BYTES)
+        self._listeners: dict[int, tuple[Listener, str]] = {}
         self._thread: threading.Thread | None = None
         self._tables: PartTables | None = None
         self._closed = False
@@ -99,10 +111,15 @@ class RunWriter:
             with self._failure_as_gap():
                 self._start_thread()
 
+    def listen(self, listener: Listener, part: str = "the diagnoses") -> None:
+        """Have `listener` see all rows from now on, whatever the disk does. If it raises, it is off: a gap in `part`."""
+        self._listeners[id(listener)] = listener, part
+
     def add_rows(self, rows: Rows) -> None:
         """Queue a copy of `rows`."""
         try:
-            if self._writes_rows and (rows.labels or rows.scalars) and self._is_open():
+            is_wanted = self._listeners or (self._writes_rows and (rows.labels or rows.scalars or rows.facts))
+            if is_wanted and self._is_open():
                 self._queue_rows(rows)
         except Exception as error:
             self._stop_writing_rows(error)
@@ -113,6 +130,10 @@ class RunWriter:
     def add_finding(self, finding: Finding) -> None:
         """Record a finding under this rank. It replaces an earlier one with the same key."""
         self._findings[finding.key] = finding if finding.rank == self.rank else replace(finding, rank=self.rank)
+
+    def withdraw_finding(self, key: str) -> None:
+        """Take back a finding that has turned out to be wrong, or to be the consequence of another."""
+        self._findings.pop(key, None)
 
     def add_gap(self, gap: Gap) -> None:
         """Record a loss. Repeats count once, at their first step."""
@@ -126,7 +147,9 @@ class RunWriter:
         self.steps = self._step = 0
         self._queue.put(_FOLD, force=True)
         for finding in self.findings:
-            self._findings[finding.key] = replace(finding, step=0, last_step=finding.last_step and 0)
+            folded = replace(finding, step=0, last_step=finding.last_step and 0)
+            if self._findings.get(finding.key) is finding:  # A listener may have withdrawn it since.
+                self._findings[finding.key] = folded
         for gap in self.gaps:
             self._gaps[gap.part, gap.reason] = replace(gap, step=0)
 
@@ -164,11 +187,13 @@ class RunWriter:
 
     def _queue_rows(self, rows: Rows) -> None:
         # Most steps repeat the last one's labels. Sharing them spares the thread and the garbage collector.
-        if rows.labels != self._labels:
+        if rows.labels and rows.labels != self._labels:
             self._labels = list(rows.labels)
-        values = rows.values.tobytes()
-        size = 3 * len(values) + 100 * len(rows.scalars)  # A label takes about twice the room of its values.
-        if not self._queue.put((rows.step, self._labels, values, tuple(rows.scalars)), size):
+        labels = self._labels if rows.labels else []
+        copy = Rows(rows.step, labels, rows.values.copy(), list(rows.scalars), rows.ends_step, tuple(rows.facts))
+        # A label takes about twice the room of its values.
+        size = 3 * rows.values.nbytes + 100 * (len(rows.scalars) + len(rows.facts))
+        if not self._queue.put(copy, size):
             self.add_gap(Gap("statistics", rows.step, "The disk fell behind, so some steps' rows were dropped"))
 
     def _open_tables(self) -> None:
@@ -188,9 +213,10 @@ class RunWriter:
             queued = self._queue.take_all(after=FLUSH_SECONDS)
             steps_on_disk = self.steps
             # Rows that came since are taken too, so that the count never runs ahead of the rows.
-            self._write_rows(queued + self._queue.take_all())
+            self._pass_on(queued + self._queue.take_all())
             self._publish("running", steps_on_disk)
-        self._write_rows(self._queue.take_all())
+        self._pass_on(self._queue.take_all())
+        self._tell_listeners(methodcaller("finish"), self._step)
         self._publish(self._state, self.steps)  # Before compacting, which the job may not wait for.
         if self._tables is not None:
             with self._failure_as_gap():
@@ -201,19 +227,27 @@ class RunWriter:
         if self._lock is not None:
             self._lock.release()
 
-    def _write_rows(self, queued: list[QueuedRows | None]) -> None:
-        if self._tables is None or not self._writes_rows:
-            return
+    def _pass_on(self, queued: list[Rows | None]) -> None:
         for is_fold, group in groupby(queued, lambda item: item is _FOLD):
             rows = [item for item in group if item is not None]
+            step = 0 if is_fold else rows[0].step
             try:
-                if is_fold:
-                    self._tables.fold_into_step_zero()
-                else:
-                    self._tables.append(rows)
+                if self._tables is not None and self._writes_rows:
+                    if is_fold:
+                        self._tables.fold_into_step_zero()
+                    else:
+                        self._tables.append(rows)
             except Exception as error:
-                self._stop_writing_rows(error, rows[0][0] if rows else 0)
-                return
+                self._stop_writing_rows(error, step)
+            self._tell_listeners(methodcaller("restart") if is_fold else methodcaller("feed", rows), step)
+
+    def _tell_listeners(self, tell: Callable[[Listener], object], step: int) -> None:
+        for listener, part in list(self._listeners.values()):
+            try:
+                tell(listener)
+            except Exception as error:
+                del self._listeners[id(listener)]
+                self.add_gap(Gap(part, step, f"Turned off after {type(error).__name__}: {error}"))
 
     def _publish(self, state: RunState, steps: int) -> None:
         """Write the findings and `part.json`. They are small, so they are still tried when rows no longer fit."""
