@@ -1,0 +1,1 @@
+"""Diagnoses of the faults that never make a NaN. They are on by default."""
