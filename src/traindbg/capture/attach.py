@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from traindbg.capture.backward_passes import BackwardPasses
 from traindbg.capture.by_hand import HandUpdates
 from traindbg.capture.clock import Clock
-from traindbg.capture.context import GATE, MODULE_STATISTICS, Context
+from traindbg.capture.context import GATE, MODULE_STATISTICS, TAPE, Context
 from traindbg.capture.judge import Judge
 from traindbg.capture.loaders import Loaders
 from traindbg.capture.models import Models
@@ -48,7 +48,7 @@ class Attachment:
 
         scope, sheet, models, tape = Scope(report_failure), Sheet(writer), Models(), Tape()
         clock = Clock(sheet, writer)
-        clock.on_step_end.append(tape.end_step)
+        clock.on_step_end.append(scope.guarded(TAPE, tape.end_step))
         self._context = context = Context(options, writer, scope, sheet, clock, models, tape, Rescue(models, writer))
         self._judge = judge = Judge(context)
         self._by_hand = by_hand = HandUpdates(context, judge)

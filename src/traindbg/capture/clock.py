@@ -9,6 +9,7 @@ from typing import Literal
 from torch.optim import Optimizer
 
 from traindbg.capture.sheet import Sheet
+from traindbg.records import TensorName
 from traindbg.store.writer import RunWriter
 
 # An optimizer that has not stepped for this many steps is no longer waited for.
@@ -27,6 +28,7 @@ class Clock:
         self._sheet, self._writer = sheet, writer
         self._last_used: weakref.WeakKeyDictionary[Optimizer, int | None] = weakref.WeakKeyDictionary()
         self._stepped: set[int] = set()
+        self._weighed: set[TensorName] = set()
 
     def optimizer_exists(self, optimizer: Optimizer) -> None:
         self._last_used.setdefault(optimizer, None)
@@ -74,6 +76,7 @@ class Clock:
         if self.driver == "calls" and counts:
             self.before_update()
             # The step's other state stays: a backward pass may yet show that this call was the start of training.
+            self._weighed.update(name for name in self._sheet.calls if name.role == "weight")
             self._sheet.hand_over(self.step, ends_step=True)
             self.step += 1
         else:
@@ -93,6 +96,7 @@ class Clock:
         if self.driver == "calls" and self.step:
             self._sheet.hand_over(self.step, ends_step=False)
             self._writer.fold_into_step_zero()
-            self._sheet.calls = {}
+            # A first backward pass shows that the latest calls were step 0's forward pass, whose weights have rows.
+            self._sheet.calls = dict.fromkeys(self._weighed if driver == "backward" else (), 1)
             self.step = 0
         self.driver = driver

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from types import FrameType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
@@ -66,8 +66,8 @@ class Weight:
     @property
     def tensor(self) -> Tensor | None:
         module = self.module() if self.module else None
-        tensor: Tensor | None = None if module is None else module.__dict__[internals.PARAMETERS].get(self.key)
-        return tensor
+        table: Any = () if module is None else module.__dict__[internals.PARAMETERS]
+        return table[self.key] if self.key in table else None  # noqa: SIM401  A scripted module's table has no `get`.
 
 
 @dataclass(eq=False)

@@ -136,7 +136,7 @@ class ModuleCalls:
         training = torch.is_grad_enabled() and clock.driver != "calls"
         if not training and model in self._ever_weighed:
             return
-        if torch.is_grad_enabled():
+        if training:
             self._weighed.add(model)
         self._ever_weighed.add(model)
         named = weights_of(model)

@@ -139,6 +139,8 @@ class OutsideOps(TorchFunctionMode):
         tape, first = self._tape, args[0]
         if _is_traced() or (isinstance(first, Parameter) and not getattr(result, "requires_grad", True)):
             return
+        if name == "grad" and not kwargs.get("create_graph"):  # A backward pass, and no part of a later one.
+            return
         with internals.without_torch_function():
             if (
                 kind is _Kind.MOVE

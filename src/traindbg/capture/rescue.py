@@ -6,7 +6,6 @@ import weakref
 from typing import NamedTuple
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from traindbg import torch_internals as internals
@@ -74,6 +73,8 @@ class Rescue:
         return {name: earlier[name].to(tensor.dtype) if name in earlier else tensor for name, tensor in state.items()}
 
     def _save(self, name: str, tensors: dict[str, Tensor]) -> str:
+        from safetensors.torch import save_file  # Late: it may be what is importing torch when we attach.
+
         plain, seen = {}, set()
         for key, tensor in tensors.items():
             tensor = internals.local_shard(tensor.detach())

@@ -55,12 +55,11 @@ class Tape:
 
     def operand(self, tensor: Tensor) -> Operand:
         result = self.result_of(tensor)
-        if result is None:
+        # After `requires_grad_()` a result is a leaf of its own, such as a weight that is updated functionally.
+        if result is None or (tensor.requires_grad and not result.requires_grad):
             if not (tensor.is_cpu or tensor.is_meta or type(tensor) not in (Tensor, Parameter)):
                 self.devices.add(tensor.device)
             return Held(tensor, internals.version(tensor), tensor.requires_grad, self.part_of(tensor))
-        if tensor.requires_grad and not result.requires_grad:  # By `requires_grad_()`.
-            result.requires_grad = True
         return result
 
     def begin(

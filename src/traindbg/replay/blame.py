@@ -64,7 +64,18 @@ def guilty_event(outcome: Outcome) -> Event | None:
             return next((event for event in outcome.origins if event.derivative_of is None), None)
         return origin
     failures = [event.first_derivative for _, event in outcome.gradients if event.first_derivative]
-    return min(failures, key=lambda event: event.where.number, default=None)
+    first = min(failures, key=lambda event: event.where.number, default=None)
+    return first.origin if first is not None and _only_tripped_over(first) else first
+
+
+def _only_tripped_over(derivative: Event) -> bool:
+    """Whether a sound derivative met a value that was spoilt elsewhere, and that the loss happened to hide."""
+    origin, forward = derivative.origin, derivative.derivative_of
+    if origin is None or forward is None or origin.derivative_of is not None:
+        return False
+    if origin.given is not None:
+        return origin.given.kind != "computed" and origin.where.module is not None
+    return origin.where.module != forward.module
 
 
 def _where_mask_became_loss(loss: Event) -> Event:
@@ -110,7 +121,7 @@ def explain(script: Script, outcome: Outcome, *, halting: bool) -> Cause | None:
     last, path_end = _end_of(script, outcome, event)
     finding = non_finite_finding(
         words.message,
-        "input" if is_input else "backward" if outcome.loss is None else "forward",
+        "input" if is_input else "backward" if outcome.loss is None and forward else "forward",
         None if is_input else op,
         _entry_point(event) if is_input else event.where.place,
         advice=words.advice,
@@ -139,7 +150,10 @@ def _entry_point(event: Event) -> Place:
 def _end_of(script: Script, outcome: Outcome, event: Event) -> tuple[Event, str]:
     if outcome.loss is not None:
         return outcome.loss, "the error" if script.backward.raised else "the loss"
-    parameter, last = next(pair for pair in outcome.gradients if pair[1].first_derivative is event)
+    parameter, last = next(
+        (pair for pair in outcome.gradients if event in (pair[1].first_derivative, pair[1].origin)),
+        outcome.gradients[0],
+    )
     return last, f"the gradient of {script.names.of_parameter(parameter) or 'a parameter'}"
 
 

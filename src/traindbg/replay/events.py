@@ -96,7 +96,8 @@ def non_finite(stats: Stats | None) -> int:
 def read_from(given: Given, where: Where, stats: Stats) -> Event:
     """Infinities in the model's own tensors, and in data that is otherwise zero, are masks."""
     event = Event(where, stats, given=given)
-    is_mask = given.kind in ("parameter", "state") or stats.zeros + non_finite(stats) == stats.size
+    is_otherwise_zero = stats.zeros + non_finite(stats) == stats.size
+    is_mask = given.kind in ("parameter", "state") or (given.kind == "data" and is_otherwise_zero)
     if stats.nan or not is_mask:
         event.origin = event
     return event

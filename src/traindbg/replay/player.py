@@ -142,8 +142,6 @@ class _Player:
             value = self._results[operand.call][operand.index]
         else:
             value = self._held_value(Held(operand.original, operand.version, operand.requires_grad, None))
-        if operand.requires_grad and not value.requires_grad:
-            value.requires_grad_()
         return value
 
     def _held_value(self, held: Held) -> Tensor:

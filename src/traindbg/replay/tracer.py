@@ -81,13 +81,13 @@ class Tracer(internals.TorchDispatchMode):
         if where.op in _OVERWRITING_OPS or "out" in kwargs:
             inputs = [tensor for tensor in inputs if id(tensor) not in before]
         read = [(tensor, before.get(id(tensor), tensor)) for tensor in inputs]
-        wrote_infinity = any(isinstance(arg, float) and math.isinf(arg) for arg in (*args, *kwargs.values()))
+        constants = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, float) and not math.isfinite(arg)]
         for output in outputs:
             if output.is_floating_point() or output.is_complex():
                 stats = measure(output)
                 if stats is not None and non_finite(stats):
                     event = Event(where, stats, derivative_of=derivative_of)
-                    self._trace(event, output, read, elementwise=elementwise, wrote_infinity=wrote_infinity)
+                    self._trace(event, output, read, elementwise=elementwise, constants=constants)
         if where.number in self._keep:
             self._keep_evidence(where, (args, kwargs), before, outputs, elementwise, frame)
         return result
@@ -123,7 +123,7 @@ class Tracer(internals.TorchDispatchMode):
         inputs: list[tuple[Tensor, Tensor]],
         *,
         elementwise: bool,
-        wrote_infinity: bool,
+        constants: list[float],
     ) -> None:
         elementwise = elementwise and all(_broadcasts(values, output) for _, values in inputs)
         spoilt = unexplained = ~output.isfinite() if elementwise else None
@@ -139,7 +139,9 @@ class Tracer(internals.TorchDispatchMode):
                 unexplained = unexplained & ~bad
             parents.append((self._source(tensor, stats, event.where), stats))
         fresh = unexplained is not None and bool(unexplained.any())
-        attribute(event, parents, fresh=fresh, wrote_infinity=wrote_infinity)
+        attribute(event, parents, fresh=fresh, wrote_infinity=any(map(math.isinf, constants)))
+        if self._writes_into_data(event, parents, constants):
+            event = read_from(Given("data", ""), event.where, event.stats)
         if event.origin is event:
             self.origins.append(event)
         if event.stats.nan:
@@ -149,6 +151,12 @@ class Tracer(internals.TorchDispatchMode):
             self._own[storage] = event
         else:
             self._written[storage] = event
+
+    def _writes_into_data(self, event: Event, parents: list[tuple[Event, Stats]], constants: list[float]) -> bool:
+        """As `x[3] = nan` does while a batch is prepared. A -Inf there is a mask."""
+        is_literal = all(parent.given is _STATE for parent, _ in parents) and bool(parents or constants)
+        is_preparation = self.call is not None and self.call.kind == "op" and not self.call.requires_grad
+        return is_literal and is_preparation and bool(event.stats.nan or event.stats.pos_inf)
 
     def _here(self, op: str, place: Place) -> Where:
         if place.user is None and self.call is not None:

@@ -1,0 +1,16 @@
+import gc
+import os
+
+import pytest
+
+# Tests run side by side, and jobs are compared to the bit.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """For runs made in this process. An earlier test's optimizer must not count as this job's."""
+    gc.collect()
+    yield tmp_path
+    gc.collect()
+    gc.freeze()
