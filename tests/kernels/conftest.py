@@ -9,10 +9,10 @@ from traindbg.kernels.table import StatsTable, warm_up
 from traindbg.records import Stats
 
 
-@pytest.fixture(scope="session", params=["kernel", "portable"])
+@pytest.fixture(scope="session", params=["kernel", "portable", "late"])
 def new_table(request: pytest.FixtureRequest) -> Callable[[], StatsTable]:
     assert warm_up() is None
-    return lambda: StatsTable(use_cpu_kernel=request.param == "kernel")
+    return lambda: StatsTable(use_cpu_kernel=request.param != "portable", late=request.param == "late")
 
 
 @pytest.fixture(scope="session")

@@ -2,11 +2,12 @@ import warnings
 
 import pytest
 import torch
-from kernels.reference import assert_describes
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from .reference import assert_describes
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

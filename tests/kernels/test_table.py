@@ -4,20 +4,22 @@ import numpy as np
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from kernels.reference import quick
 
 from traindbg.kernels import portable
 from traindbg.records import COUNT, MEAN
 
+from .reference import quick
+
 actions = st.tuples(
-    st.sampled_from(["add", "add", "add nan", "repeat", "truncate", "take", "read"]), st.integers(0, 50)
+    st.sampled_from(["add", "add", "add nan", "many", "repeat", "truncate", "drop", "take", "later", "flag", "read"]),
+    st.integers(0, 50),
 )
 
 
 @quick
 @given(st.lists(actions, min_size=10, max_size=60))
 def test_a_table_behaves_as_a_list(new_table, steps):
-    table, model = new_table(), []
+    table, model, promised = new_table(), [], []
 
     def check(rows):
         np.testing.assert_array_equal(rows[:, MEAN], model)
@@ -26,6 +28,20 @@ def test_a_table_behaves_as_a_list(new_table, steps):
         if action.startswith("add"):
             model.append(math.nan if action == "add nan" else float(number))
             assert table.add(torch.full((6,), model[-1])[:: 1 + number % 2])
+        elif action == "many":
+            values = [1.0, math.nan, 3.0, 4.0, 5.0][number % 5 :]
+            tensors = [torch.full((6,), value)[:: 1 + index % 2] for index, value in enumerate(values)]
+            assert table.add_many([torch.ones(1, device="meta"), *tensors]) == [False] + [True] * len(values)
+            model += values
+        elif action == "drop":
+            table.drop_first(number % 4)
+            del model[: number % 4]
+        elif action == "later":
+            promised.append((table.take_later(number % 8), model[: number % 8]))
+            del model[: number % 8]
+        elif action == "flag":
+            start, stop = number % 5, number // 5
+            assert table.any_non_finite(start, stop) == any(map(math.isnan, model[start:stop]))
         elif action == "repeat" and model:
             table.repeat(number % len(model))
             model.append(model[number % len(model)])
@@ -40,6 +56,8 @@ def test_a_table_behaves_as_a_list(new_table, steps):
                 assert table.any_non_finite(start) == any(map(math.isnan, model[start:]))
             check(table.rows())
         assert len(table) == len(model)
+    for late, means in promised:
+        np.testing.assert_array_equal(late.result()[:, MEAN], means)
 
 
 def test_a_table_grows_and_taken_rows_stay(new_table):

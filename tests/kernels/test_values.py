@@ -3,10 +3,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from kernels.reference import FLOATS, OTHERS, as_tensor, assert_describes, gather, hard_values, lengths, quick, views
 
 from traindbg.kernels import cpu, portable, table
 from traindbg.kernels.layout import chunk_indices
+
+from .reference import FLOATS, OTHERS, as_tensor, assert_describes, gather, hard_values, lengths, quick, views
 
 
 @pytest.mark.parametrize("dtype", FLOATS + OTHERS)

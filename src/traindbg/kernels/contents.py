@@ -22,6 +22,10 @@ class UnreadableError(Exception):
     """The tensor has no values, or none that can be reached without running the job's own code."""
 
 
+# The last two are how torch refuses a dtype or a layout, or runs out of memory.
+REFUSALS = (UnreadableError, RuntimeError, TypeError)
+
+
 class Piece(NamedTuple):
     """A non-empty strided tensor whose storage holds all of its elements."""
 

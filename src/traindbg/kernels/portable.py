@@ -2,81 +2,77 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from math import inf, sqrt
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import partial
+from math import inf
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from traindbg.kernels import streams
 from traindbg.kernels.contents import Contents
-from traindbg.kernels.merging import EMPTY, all_zeros, merge, repeated
-from traindbg.records import Stats
+from traindbg.kernels.pending import Block, Lines, PendingRow
+from traindbg.records import COUNT, MEAN, MIN, NAN, NEG_INF, RMS
 
 # Bounds the temporaries, and keeps a chunk's counts exact in float32.
 CHUNK_ELEMENTS = 1 << 21
 
-
-class ChunkSums(NamedTuple):
-    sums: Tensor  # On the chunk's device.
-    size: int
-    repeats: int
+_Parts = list[tuple[Block, int, int]]
 
 
-class PendingRow(NamedTuple):
-    """A row whose numbers are still on a device."""
-
-    chunks: list[ChunkSums]
-    implicit_zeros: int
-
-
-def launch(contents: Contents) -> PendingRow:
-    """Starts the reductions, and does not wait for them."""
-    chunks = [
-        ChunkSums(_reduce(chunk), chunk.numel(), piece.layout.repeats)
-        for piece in contents.pieces
-        for chunk in piece.chunks(CHUNK_ELEMENTS)
-    ]
-    return PendingRow(chunks, contents.implicit_zeros)
-
-
-def fetch(rows: Sequence[PendingRow]) -> list[Stats]:
-    """Finishes the rows, with one transfer from each device."""
-    by_device: dict[torch.device, list[Tensor]] = defaultdict(list)
-    for row in rows:
-        for chunk in row.chunks:
-            by_device[chunk.sums.device].append(chunk.sums)
-    # `stack` promotes a mix of float32 and float64.
-    fetched: dict[torch.device, Iterator[list[float]]] = {
-        device: iter(torch.stack(sums).tolist()) for device, sums in by_device.items()
-    }
-
-    def finish(row: PendingRow) -> Stats:
-        parts = [repeated(_stats(size, next(fetched[sums.device])), repeats) for sums, size, repeats in row.chunks]
-        return merge([*parts, all_zeros(row.implicit_zeros)])
-
-    return [finish(row) for row in rows]
+def launch(tensors: Sequence[Contents]) -> list[PendingRow]:
+    """Starts the reductions, and does not wait for them. Small tensors that are alike share theirs."""
+    rows: list[_Parts] = [[] for _ in tensors]
+    batches: dict[object, list[tuple[Tensor, _Parts, int]]] = {}
+    for parts, contents in zip(rows, tensors, strict=True):
+        for piece in contents.pieces:
+            for chunk in piece.chunks(CHUNK_ELEMENTS):
+                kind = chunk.device, chunk.dtype, chunk.shape
+                batches.setdefault(kind, []).append((chunk, parts, piece.layout.repeats))
+                if (len(batches[kind]) + 1) * chunk.numel() > CHUNK_ELEMENTS:
+                    _launch_batch(batches.pop(kind))
+    for batch in batches.values():
+        _launch_batch(batch)
+    return [PendingRow(parts, contents.implicit_zeros) for parts, contents in zip(rows, tensors, strict=True)]
 
 
-def _reduce(chunk: Tensor) -> Tensor:
-    fits_float32 = chunk.itemsize < 4 or chunk.dtype == torch.float32
-    dtype = torch.float32 if fits_float32 or chunk.is_mps else torch.float64  # MPS has no float64.
-    values = chunk.to(dtype)
-    counts = torch.stack([mask.sum() for mask in (values.isnan(), values == inf, values == -inf, values == 0)])
-    low = values.nan_to_num(inf, inf, inf).amin()
-    high = values.nan_to_num(-inf, -inf, -inf).amax()
+def _launch_batch(batch: list[tuple[Tensor, _Parts, int]]) -> None:
+    first = batch[0][0]
+    chunks = first if len(batch) == 1 else torch.stack([chunk for chunk, _, _ in batch])
+    sums = _reduce(chunks.reshape(len(batch), -1))
+    block = Block(sums, streams.current_stream(first.device), partial(_decode, first.numel()))
+    for line, (_, parts, repeats) in enumerate(batch):
+        parts.append((block, line, repeats))
+
+
+def _reduce(chunks: Tensor) -> Tensor:
+    """A line for each row of a matrix: as `Stats`, with a unit in place of the count, and sums in place of means."""
+    fits_float32 = chunks.itemsize < 4 or chunks.dtype == torch.float32
+    # MPS has no float64, and nor have some XPU and Ascend devices, unless the job itself uses it.
+    has_float64 = chunks.is_cpu or chunks.is_cuda or chunks.dtype == torch.float64
+    dtype = torch.float64 if has_float64 and not fits_float32 else torch.float32
+    values = chunks.to(dtype)
+    counts = [test(values).sum(1, dtype=dtype) for test in (torch.isnan, _is_pos_inf, _is_neg_inf, _is_zero)]
+    low = values.nan_to_num(inf, inf, inf).amin(1)
+    high = values.nan_to_num(-inf, -inf, -inf).amax(1)
     # In units of the largest magnitude, no sum or square can overflow, and none that matters can underflow.
     unit = torch.maximum(-low, high).clamp(min=torch.finfo(dtype).tiny)
-    scaled = values.nan_to_num(0, 0, 0).div_(unit)
-    sums = scaled.sum(), scaled.abs_().sum(), scaled.square_().sum()
-    return torch.cat([counts.to(dtype), torch.stack([low, high, unit, *sums])])
+    scaled = values.nan_to_num(0, 0, 0).div_(unit[:, None])
+    sums = scaled.sum(1), scaled.abs_().sum(1), scaled.square_().sum(1)
+    return torch.stack([unit, *counts, low, high, *sums], dim=1)
 
 
-def _stats(size: int, sums: list[float]) -> Stats:
-    nan, pos_inf, neg_inf, zeros, low, high, unit, total, abs_total, squares = sums
-    finite = size - nan - pos_inf - neg_inf
-    if not finite:
-        return Stats(size, nan, pos_inf, neg_inf, *EMPTY[4:])
-    means = total / finite * unit, abs_total / finite * unit, sqrt(squares / finite) * unit
-    return Stats(size, nan, pos_inf, neg_inf, zeros, low, high, *means)
+_is_pos_inf, _is_neg_inf, _is_zero = (partial(torch.eq, other=value) for value in (inf, -inf, 0))
+
+
+def _decode(size: int, lines: Lines) -> Lines:
+    rows = lines.copy()
+    finite = size - lines[:, NAN : NEG_INF + 1].sum(axis=1)
+    with np.errstate(all="ignore"):
+        rows[:, MEAN:] /= finite[:, None]
+        rows[:, RMS] **= 0.5
+        rows[:, MEAN:] *= lines[:, COUNT, None]
+    rows[:, COUNT] = size
+    rows[finite == 0, MIN:] = np.nan
+    return rows

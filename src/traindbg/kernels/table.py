@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from functools import cache
+from threading import RLock
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor, get_num_threads
 from torch.nn import Parameter
 from torch.overrides import has_torch_function_unary
 
-from traindbg.kernels import cpu, portable
-from traindbg.kernels.contents import UnreadableError, contents_of
+from traindbg.kernels import cpu
+from traindbg.kernels.contents import REFUSALS, contents_of
 from traindbg.kernels.cpu_tensors import FORMAT_OF, measure_contents, share_torch_threads
-from traindbg.kernels.layout import simplify
-from traindbg.kernels.merging import finite_count
+from traindbg.kernels.devices import Devices
+from traindbg.kernels.memory import dense_memory
+from traindbg.kernels.merging import EMPTY, finite_count
+from traindbg.kernels.pending import COLUMNS, ROW_BYTES, PendingRow
+from traindbg.kernels.transfers import LateRows as LateRows
+from traindbg.kernels.transfers import Waiter
 from traindbg.records import COUNT, NAN, NEG_INF, ZEROS, Stats
 from traindbg.torch_internals import isolated, without_torch_function
 
-_COLUMNS = len(Stats._fields)
-_ROW_BYTES = _COLUMNS * 8
 _FIRST_CAPACITY = 64
+
+Scan = Callable[[int, int, int, int, int], bool]
 
 
 @cache
@@ -41,19 +46,42 @@ def measure(tensor: Tensor) -> Stats | None:
 
 
 class StatsTable:
-    """Rows with the columns of `Stats`. For one thread at a time."""
+    """Rows with the columns of `Stats`.
 
-    __slots__ = ("_address", "_capacity", "_last_non_finite", "_length", "_pending", "_scan", "_values")
+    A row from a device is pending until it is fetched. With `late`, so is one from the CPU. Any threads may add
+    tensors from devices at once. All else is for one thread at a time.
+    """
 
-    def __init__(self, *, use_cpu_kernel: bool = True) -> None:
-        self._scan = cpu.load().scan if use_cpu_kernel and warm_up() is None else None
+    def __init__(self, *, use_cpu_kernel: bool = True, late: bool = False) -> None:
+        has_cpu_kernel = use_cpu_kernel and warm_up() is None
+        self._scan = cpu.load().scan if has_cpu_kernel and not late else None
+        self._late = late
+        self._lock = RLock()
         self._length = 0
-        self._last_non_finite = -1  # Among the rows that are not pending.
-        self._pending: dict[int, portable.PendingRow] = {}
-        self._adopt(np.zeros((_FIRST_CAPACITY, _COLUMNS)))
+        self._non_finite: list[int] = []  # Among the rows that are not pending.
+        self._pending: dict[int, PendingRow] = {}
+        self._found_finite: set[int] = set()  # Pending rows that a flag has cleared.
+        self._devices = Devices(has_cpu_kernel=has_cpu_kernel)
+        self._waiter = Waiter()
+        self._adopt(np.zeros((_FIRST_CAPACITY, COLUMNS)))
 
     def __len__(self) -> int:
         return self._length
+
+    @property
+    def waits(self) -> int:
+        """How often this table, or its `LateRows`, made the host wait for a device."""
+        return self._waiter.waits
+
+    @property
+    def skipped_in_graphs(self) -> int:
+        """How many tensors got no row because a CUDA graph was being captured."""
+        return self._devices.skipped_in_graphs
+
+    def rows_arrive_late(self, tensor: Tensor) -> bool:
+        """Whether reading this tensor's row would take a wait."""
+        with without_torch_function():
+            return self._late or not tensor.is_cpu
 
     def add(self, tensor: Tensor) -> bool:
         """Appends the tensor's row. Returns False, and appends nothing, if it has no readable values."""
@@ -61,126 +89,218 @@ class StatsTable:
         if has_torch_function_unary(tensor):
             # A mode or subclass would see even the reading of an attribute.
             with without_torch_function():
-                return self._add_any(tensor) if has_torch_function_unary(tensor) else self.add(tensor)
-        index = self._length
-        if index == self._capacity:
-            self._grow()
+                return self.add_many([tensor])[0] if has_torch_function_unary(tensor) else self.add(tensor)
         scan = self._scan
+        if not (scan and tensor.is_cpu):
+            with self._lock:
+                return self._append_pending(tensor, self._devices.launch([tensor])[0])
         kind = type(tensor)
-        if (kind is Tensor or kind is Parameter) and scan and tensor.is_cpu:
-            try:
-                format = FORMAT_OF[tensor.dtype]
-                # Sparse tensors and functorch's wrappers raise here, or have no address.
-                storage_size = tensor.untyped_storage().nbytes()
-                address = tensor.data_ptr()
-                size = tensor.nbytes
-                offset = tensor.storage_offset()
-                repeats = 1
-                if not address or tensor.is_nested or tensor.is_neg():
-                    size = 0
-                elif not tensor.is_contiguous():
-                    size, repeats = _dense_extent(tensor)
-            except (KeyError, RuntimeError):
-                size = 0
-            if size and (size + offset * tensor.itemsize if offset else size) <= storage_size:
-                if scan(format, address, size, self._address + index * _ROW_BYTES, get_num_threads()):
-                    self._last_non_finite = index
-                if repeats > 1:
-                    self._values[index, COUNT : ZEROS + 1] *= repeats
-                self._length = index + 1
-                return True
-        return self._add_any(tensor)
+        if kind is not Tensor and kind is not Parameter:
+            return self._add_from_cpu(tensor, scan)
+        try:
+            format, address, size = FORMAT_OF[tensor.dtype], tensor.data_ptr(), tensor.nbytes
+            # A tensor that fills its storage, as most do, needs less checking than `dense_memory` does.
+            is_plain = (
+                size == tensor.untyped_storage().nbytes()
+                and tensor.is_contiguous()
+                and not (tensor.storage_offset() or tensor.is_nested or tensor.is_neg())
+            )
+        except (KeyError, RuntimeError):
+            return self._add_from_cpu(tensor, scan)
+        if not (is_plain and address and size):
+            return self._add_from_cpu(tensor, scan)
+        index = self._length  # As `_claim_row`.
+        self._length = index + 1
+        if index >= self._capacity:
+            self._make_room()
+        if scan(format, address, size, self._address + index * ROW_BYTES, get_num_threads()):
+            self._non_finite.append(index)
+        return True
+
+    def add_many(self, tensors: Iterable[Tensor]) -> list[bool]:
+        """As `add` for each, in order, with one launch for each device."""
+        tensors = list(tensors)
+        with self._lock, without_torch_function():
+            scan = self._scan
+            if not scan:
+                return list(map(self._append_pending, tensors, self._devices.launch(tensors)))
+            on_cpu = [tensor.is_cpu for tensor in tensors]
+            if all(on_cpu):
+                return self._add_many_from_cpu(tensors, scan)
+            rows = iter(self._devices.launch([each for each, here in zip(tensors, on_cpu, strict=True) if not here]))
+            return [
+                self._add_from_cpu(tensor, scan) if here else self._append_pending(tensor, next(rows))
+                for tensor, here in zip(tensors, on_cpu, strict=True)
+            ]
 
     def repeat(self, index: int) -> None:
         """Appends a copy of an earlier row."""
-        end = self._length
-        index = range(end)[index]
-        if end == self._capacity:
-            self._grow()
-        if index in self._pending:
-            self._pending[end] = self._pending[index]
-        else:
-            self._values[end] = self._values[index]
-            if index <= self._last_non_finite and self._values[index, NAN : NEG_INF + 1].any():
-                self._last_non_finite = end
-        self._length = end + 1
+        with self._lock:
+            index = range(self._length)[index]
+            end = self._claim_row()
+            if index in self._pending:
+                self._pending[end] = self._pending[index]
+                if index in self._found_finite:
+                    self._found_finite.add(end)
+            else:
+                self._make_room()
+                self._values[end] = self._values[index]
+                if index in self._non_finite:
+                    self._non_finite.append(end)
+
+    def is_ready(self, start: int = 0) -> bool:
+        """Whether the rows from `start` on can be read with no wait."""
+        with self._lock:
+            return not self._pending or next(reversed(self._pending)) < start
+
+    def any_non_finite(self, start: int = 0, stop: int | None = None) -> bool:
+        """Whether one of these rows counts a NaN or an Inf. For pending rows, waits for one flag from each device.
+
+        Rows that were found finite cost no second wait. While a graph is being captured, pending rows are left out.
+        """
+        if not (self._non_finite or self._pending):
+            return False
+        with self._lock:
+            asked = range(start, self._length if stop is None else stop)
+            if any(index in asked for index in reversed(self._non_finite)):
+                return True
+            unknown = [index for index in self._pending if index in asked and index not in self._found_finite]
+            found = self._waiter.any_non_finite(self._pending[index] for index in unknown) if unknown else None
+            if found is False:
+                self._found_finite.update(unknown)
+            return bool(found)
 
     def rows(self, start: int = 0) -> NDArray[np.float64]:
-        """The rows from `start` on, as a view that is valid until the table changes."""
-        if self._pending:
+        """The rows from `start` on, as a view that is valid until the table changes. Waits if one is pending.
+
+        While a graph is being captured nothing can be waited for, and pending rows read as empty.
+        """
+        if self._pending and not self.is_ready(start):
             self._fetch_pending()
         return self._values[start : self._length]
 
     def take(self) -> NDArray[np.float64]:
         """Hands over all rows, and empties the table."""
-        rows = self.rows().copy()
-        self._length = 0
-        self._last_non_finite = -1
-        return rows
+        with self._lock:
+            rows = self.rows().copy()
+            self.truncate(0)
+            return rows
+
+    def take_later(self, count: int | None = None) -> LateRows:
+        """Hands over the first `count` rows, or all, so that later ones move up. Never waits."""
+        with self._lock:
+            count = self._length if count is None else min(max(count, 0), self._length)
+            pending = {index: row for index, row in self._pending.items() if index < count} if self._pending else {}
+            self._make_room()
+            rows = LateRows(self._values[:count].copy(), pending, self._waiter)
+            self.drop_first(count)
+            return rows
 
     def truncate(self, length: int) -> None:
         """Drops the rows from `length` on."""
-        if length >= self._length:
-            return
-        self._length = length = max(length, 0)
-        if self._pending:
-            self._pending = {index: row for index, row in self._pending.items() if index < length}
-        if self._last_non_finite >= length:
-            kept = np.flatnonzero(self._values[:length, NAN : NEG_INF + 1].any(axis=1)).tolist()
-            self._last_non_finite = max(set(kept).difference(self._pending), default=-1)
+        with self._lock:
+            self._keep(0, min(max(length, 0), self._length))
 
     def drop_first(self, count: int) -> None:
         """Drops the first `count` rows, so that later ones move up."""
-        kept = self.rows(count).copy()
-        self._length = len(kept)
-        self._values[: len(kept)] = kept
-        self._last_non_finite = max(self._last_non_finite - count, -1)
+        with self._lock:
+            self._keep(min(max(count, 0), self._length), self._length)
 
-    def any_non_finite(self, start: int = 0) -> bool:
-        """Whether a row from `start` on counts a NaN or an Inf."""
+    def _keep(self, start: int, stop: int) -> None:
+        self._length = stop - start
+        if 0 < start < stop:
+            self._make_room(start)
+            self._values[: stop - start] = self._values[start:stop]
+        if self._non_finite:
+            self._non_finite = [index - start for index in self._non_finite if start <= index < stop]
         if self._pending:
-            self._fetch_pending()
-        return self._last_non_finite >= start
+            self._pending = {index - start: row for index, row in self._pending.items() if start <= index < stop}
+            self._found_finite = {index - start for index in self._found_finite if start <= index < stop}
 
-    def _add_any(self, tensor: Tensor) -> bool:
-        index = self._length
-        if index == self._capacity:
-            self._grow()
+    def _add_many_from_cpu(self, tensors: list[Tensor], scan: Scan) -> list[bool]:
+        """`add` in a loop, with what is the same for all taken out of it."""
+        self._make_room(len(tensors))
+        added, threads, first_row = [True] * len(tensors), get_num_threads(), self._address
+        for position, tensor in enumerate(tensors):
+            kind = type(tensor)
+            try:
+                is_plain = (
+                    (kind is Parameter or kind is Tensor)
+                    and (format := FORMAT_OF.get(tensor.dtype, -1)) >= 0
+                    and (size := tensor.nbytes) == tensor.untyped_storage().nbytes()
+                    and tensor.is_contiguous()
+                    and not (tensor.storage_offset() or tensor.is_nested or tensor.is_neg())
+                )
+                address = tensor.data_ptr() if is_plain and size else 0
+            except RuntimeError:
+                address = 0
+            if address:
+                index = self._length
+                self._length = index + 1
+                if scan(format, address, size, first_row + index * ROW_BYTES, threads):
+                    self._non_finite.append(index)
+            else:
+                added[position] = self._add_from_cpu(tensor, scan)
+        return added
+
+    def _add_from_cpu(self, tensor: Tensor, scan: Scan) -> bool:
+        kind = type(tensor)
+        if (kind is Tensor or kind is Parameter) and (format := FORMAT_OF.get(tensor.dtype)) is not None:
+            address, size, repeats = dense_memory(tensor)
+            if size:
+                index = self._claim_row()
+                self._make_room()
+                if scan(format, address, size, self._address + index * ROW_BYTES, get_num_threads()):
+                    self._non_finite.append(index)
+                if repeats > 1:
+                    self._values[index, COUNT : ZEROS + 1] *= repeats
+                return True
         try:
             with isolated():
                 contents = contents_of(tensor)
-                if self._scan and all(piece.tensor.is_cpu for piece in contents.pieces):
-                    self._store(index, measure_contents(contents))
-                else:
-                    self._pending[index] = portable.launch(contents)
-        except (UnreadableError, RuntimeError, TypeError):  # The last two are how torch refuses a dtype or layout.
+                if not all(piece.tensor.is_cpu for piece in contents.pieces):
+                    return False
+                stats = measure_contents(contents)
+        except REFUSALS:
             return False
-        self._length = index + 1
+        return self._append(stats)
+
+    def _append(self, stats: Stats) -> bool:
+        index = self._claim_row()
+        self._make_room()
+        self._values[index] = stats
+        if finite_count(stats) < stats.size:
+            self._non_finite.append(index)
+        return True
+
+    def _append_pending(self, tensor: Tensor, row: PendingRow | None) -> bool:
+        if row is None:
+            return False
+        if not self._late and tensor.is_cpu:  # From the portable path, and no device is there to wait for.
+            return self._append(Stats._make(LateRows(np.zeros((1, COLUMNS)), {0: row}, Waiter()).result()[0].tolist()))
+        # It makes no room, which would move the rows from under a thread that is scanning into one.
+        self._pending[self._claim_row()] = row
         return True
 
     def _fetch_pending(self) -> None:
-        with isolated():
-            fetched = portable.fetch(list(self._pending.values()))
-        for index, stats in zip(self._pending, fetched, strict=True):
-            self._store(index, stats)
-        self._pending.clear()
+        with self._lock:
+            indices, rows = list(self._pending), list(self._pending.values())
+            fetched = self._waiter.fetch(rows, self._waiter.send_for(rows))
+            self._make_room()
+            self._values[indices] = EMPTY if fetched is None else fetched
+            if fetched is not None:
+                self._non_finite += [indices[row] for row in np.flatnonzero(fetched[:, NAN : NEG_INF + 1].any(axis=1))]
+                self._pending, self._found_finite = {}, set()
 
-    def _store(self, index: int, stats: Stats) -> None:
-        self._values[index] = stats
-        if finite_count(stats) < stats.size:
-            self._last_non_finite = max(self._last_non_finite, index)
+    def _claim_row(self) -> int:
+        # Python switches threads only at calls and loops, so this needs no lock, which would slow `add` by a sixth.
+        index = self._length
+        self._length = index + 1
+        return index
 
-    def _grow(self) -> None:
-        self._adopt(np.concatenate([self._values, np.zeros_like(self._values)]))
+    def _make_room(self, extra: int = 0) -> None:
+        while self._length + extra > self._capacity:
+            self._adopt(np.concatenate([self._values, np.zeros_like(self._values)]))
 
     def _adopt(self, values: NDArray[np.float64]) -> None:
         self._values, self._address, self._capacity = values, values.ctypes.data, len(values)
-
-
-def _dense_extent(tensor: Tensor) -> tuple[int, int]:
-    """The bytes behind a permuted or broadcast tensor, and how often it shows each. No bytes if it has gaps."""
-    # Under a trace, a shape is made of traced tensors.
-    if torch.jit.is_tracing():  # type: ignore[attr-defined]
-        return 0, 1
-    layout = simplify(tensor.shape, tensor.stride())
-    return layout.size * tensor.itemsize if layout.is_dense else 0, layout.repeats

@@ -1,0 +1,41 @@
+"""What differs between kinds of device: streams, and the capture of graphs."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import torch
+
+
+@cache
+def stream_api(device_type: str) -> Any:
+    """Such as `torch.cuda`. None for the CPU and MPS, which run everything in order."""
+    module = getattr(torch, device_type, None)
+    names = "Stream", "Event", "current_stream", "stream", "device"
+    return module if device_type != "cpu" and all(hasattr(module, name) for name in names) else None
+
+
+def current_stream(device: torch.device) -> Any:
+    api = stream_api(device.type)
+    return api.current_stream(device) if api else None
+
+
+@cache
+def side_stream(device: torch.device) -> Any:
+    """Ours, so that no stream of the job's ever waits for a copy, or for another of its streams."""
+    return stream_api(device.type).Stream(device)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether this thread is capturing a graph. A launch would become part of it, and a wait would break it."""
+    api = stream_api(device.type)
+    ask = getattr(api, "is_current_stream_capturing", None)
+    if ask is None:
+        return False
+    if ask():
+        return True
+    if api.current_device() == device.index:
+        return False
+    with api.device(device):
+        return bool(ask())
