@@ -2,9 +2,10 @@
 
 TYPE_CHECKING = False  # Spares the import of `typing`.
 if TYPE_CHECKING:
+    from traindbg.conditions.registry import register_condition
     from traindbg.launch.watch import watch
 
-__all__ = ["watch"]
+__all__ = ["register_condition", "watch"]
 
 
 def __getattr__(name: str) -> object:
@@ -13,6 +14,10 @@ def __getattr__(name: str) -> object:
         from traindbg.launch.watch import watch
 
         return watch
+    if name == "register_condition":
+        from traindbg.conditions.registry import register_condition
+
+        return register_condition
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -44,6 +44,15 @@ class TensorName(NamedTuple):
     module: str | None  # `fc1` for all of those; "" is the model itself.
     role: Role
 
+    @property
+    def shown(self) -> str:
+        return shown_name(self.model, self.name)
+
+
+def shown_name(model: str | None, name: str) -> str:
+    """A tensor's name for people: the model's own `:output` reads `Net:output`."""
+    return f"{model}{name}" if model and name.startswith(":") else name
+
 
 # A row's tensor, its call within the step, its dtype (whose `str` may start with "torch.") and its shape.
 # A bare tuple, because the job's thread makes one for every row.

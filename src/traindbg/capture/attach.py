@@ -21,6 +21,7 @@ from traindbg.capture.rescue import Rescue
 from traindbg.capture.scope import Scope
 from traindbg.capture.sheet import Sheet
 from traindbg.capture.tape import Tape
+from traindbg.capture.watches import Watches
 from traindbg.kernels.table import warm_up
 from traindbg.records import Gap, Options
 from traindbg.store.writer import RunWriter
@@ -61,6 +62,7 @@ class Attachment:
             cleanup.callback(scope.close)
             for hooks in (modules, outside_ops, BackwardPasses(context, judge, by_hand), optimizers, Loaders(context)):
                 hooks.install(cleanup)
+            Watches(context, judge).install(cleanup)
             scope.resume_mode(0)
             self._cleanup = cleanup.pop_all()
         _scopes.add(scope)

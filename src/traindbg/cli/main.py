@@ -12,7 +12,7 @@ from typing import NoReturn
 from traindbg.cli import run
 from traindbg.errors import TraindbgError
 
-COMMANDS = ("run", "report", "sql")
+COMMANDS = ("run", "report", "sql", "check", "conditions")
 USAGE_STATUS = 2
 CLOSED_PIPE_STATUS = 141  # What a shell shows for a program that SIGPIPE ended.
 

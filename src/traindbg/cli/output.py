@@ -27,7 +27,11 @@ def print_lines(lines_for: Callable[[Screen], list[Line]]) -> None:
 
 def print_skipped(problems: Iterable[str]) -> None:
     """Name the damaged files that a result leaves out."""
+    print_warnings(f"{problem}, and was skipped." for problem in problems)
+
+
+def print_warnings(sentences: Iterable[str]) -> None:
     from traindbg.report.styled import Screen
 
-    lines = ([("warning", "bold yellow"), (f": {problem}, and was skipped.", "")] for problem in problems)
+    lines = ([("warning", "bold yellow"), (f": {sentence}", "")] for sentence in sentences)
     sys.stderr.write(Screen.of(sys.stderr).render(lines))

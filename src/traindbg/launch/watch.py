@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
+from traindbg.conditions.watches import validate_options
 from traindbg.errors import TraindbgError
 from traindbg.launch.job import Job
 from traindbg.records import OnFault, Options
+from traindbg.report.terminal import print_notice
 
 
 @dataclass(frozen=True)
@@ -23,12 +25,18 @@ class WatchedRun:
 
 
 def watch(
-    out: str | os.PathLike[str] | None = None, *, on_fault: OnFault = "halt", pdb: bool = False
+    out: str | os.PathLike[str] | None = None,
+    *,
+    on_fault: OnFault = "halt",
+    pdb: bool = False,
+    watches: Iterable[str] = (),
+    ignore: Iterable[str] = (),
 ) -> AbstractContextManager[WatchedRun]:
     """Records the training in a `with` block as `traindbg run` would, and prints the report when the block ends.
 
     `out` is the run folder, new or empty; by default, a new one in `traindbg-runs/`. At a fault, `on_fault="halt"`
-    raises a `SystemExit` with status 3, and `pdb=True` opens the debugger at the guilty op.
+    raises a `SystemExit` with status 3, and `pdb=True` opens the debugger at the guilty op. `watches` and `ignore`
+    take what `--watch` and `--ignore` do, such as `["tensor_too_large max_gt=100 on encoder.* then halt"]`.
 
     Inside `traindbg run` or another `watch`, the block joins that run, and these arguments have no effect.
     """
@@ -38,12 +46,23 @@ def watch(
         raise TraindbgError(f"on_fault must be {' or '.join(map(repr, get_args(OnFault)))}, not {on_fault!r}.")
     if not isinstance(pdb, bool):
         raise TraindbgError(f"pdb must be True or False, not {pdb!r}.")
-    return _watching(None if out is None else Path(out), Options(on_fault=on_fault, pdb=pdb))
+    options = Options(on_fault=on_fault, pdb=pdb, watches=_texts("watches", watches), ignore=_texts("ignore", ignore))
+    validate_options(options, may_import=True)
+    return _watching(None if out is None else Path(out), options)
+
+
+def _texts(argument: str, given: object) -> tuple[str, ...]:
+    texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(text, str) for text in texts):
+        raise TraindbgError(f"{argument} must be a list of strings, not {given!r}.")
+    return tuple(map(str, texts))
 
 
 @contextmanager
 def _watching(out: Path | None, options: Options) -> Iterator[WatchedRun]:
     if Job.current is not None:
+        if options.watches or options.ignore:
+            print_notice("This block joins a run that has begun, so its own watches and ignore have no effect.")
         yield WatchedRun(Job.current.folder)
         return
 

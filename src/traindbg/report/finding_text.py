@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import re
-import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -46,7 +45,7 @@ def finding_lines(
     for label, rows in facts.items():
         lines += labelled(label, rows)
     for label, text in prose:
-        lines += labelled(label, [[(row, "")] for row in _wrap(text, screen, indent)])
+        lines += labelled(label, [[(row, "")] for row in screen.wrap(text, indent)])
     return lines
 
 
@@ -68,7 +67,7 @@ def position(source: Source) -> str:
 
 def _headline(finding: Finding, screen: Screen) -> list[Line]:
     tag = f"{finding.severity}[{finding.kind}]"
-    first, *rest = _wrap(finding.message, screen, len(tag) + 2)
+    first, *rest = screen.wrap(finding.message, len(tag) + 2)
     return [
         [(tag, SEVERITY_STYLES[finding.severity]), (f": {first}", "bold")],
         *([(" " * (len(tag) + 2) + row, "bold")] for row in rest),
@@ -165,11 +164,3 @@ def _aligned(rows: list[Line], screen: Screen) -> list[Line]:
         + row[-1:]
         for row in rows
     ]
-
-
-def _wrap(text: str, screen: Screen, indent: int) -> list[str]:
-    """Break prose at spaces only, so that a path or a name stays whole."""
-    if screen.width is None:
-        return [text]
-    width = max(screen.width - indent, 30)
-    return textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False) or [""]

@@ -18,11 +18,11 @@ from traindbg.store.reader import Run
 MOST_FINDINGS = 10
 
 
-def run_lines(run: Run, screen: Screen) -> list[Line]:
+def run_lines(run: Run, screen: Screen, *, at_job_end: bool = False) -> list[Line]:
     """The text of `traindbg report`."""
     part_of = {id(finding): part for part, finding in run.findings_by_part}
     lines = findings_lines(
-        run.findings,
+        [finding for finding in run.findings if finding.severity != "info" or not at_job_end],
         screen,
         run.path,
         lambda finding: read_trend(run, part_of[id(finding)], finding),
@@ -31,7 +31,9 @@ def run_lines(run: Run, screen: Screen) -> list[Line]:
     subject = f"{len(run.ranks):,} ranks " if len(run.ranks) > 1 else ""
     lines += gap_lines(run.gaps)
     lines.append(verdict(run.state, run.steps, run.findings, run.gaps, subject))
-    lines.append(next_command("sql", run.path, '"from stats limit 10"'))
+    lines.append(
+        next_command("report", run.path) if at_job_end else next_command("sql", run.path, '"from stats limit 10"')
+    )
     return lines
 
 
@@ -42,14 +44,15 @@ def findings_lines(
     trend_of: Callable[[Finding], list[Series]],
     *,
     name_ranks: bool,
+    most: int = MOST_FINDINGS,
 ) -> list[Line]:
     groups = _alike_across_ranks(findings)
     lines: list[Line] = []
-    for group in groups[:MOST_FINDINGS]:
+    for group in groups[:most]:
         ranks = [finding.rank for finding in group] if name_ranks else []
         lines += [*finding_lines(group[0], screen, folder=folder, trend=trend_of(group[0]), ranks=ranks), []]
-    if len(groups) > MOST_FINDINGS:
-        more = words.counted(len(groups) - MOST_FINDINGS, "more finding")
+    if len(groups) > most:
+        more = words.counted(len(groups) - most, "more finding")
         lines += [[(f"... and {more}, which `traindbg report --json` lists.", "")], []]
     return lines
 

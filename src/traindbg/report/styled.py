@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import textwrap
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -47,6 +48,12 @@ class Screen:
         if text.isascii():
             return len(text)
         return sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text if not unicodedata.combining(char))
+
+    def wrap(self, text: str, indent: int) -> list[str]:
+        """Break prose at spaces only, so that a path or a name stays whole."""
+        if self.width is None:
+            return [text]
+        return textwrap.wrap(text, max(self.width - indent, 30), break_long_words=False, break_on_hyphens=False) or [""]
 
     def render(self, lines: Iterable[Line]) -> str:
         return "".join("".join(self._paint(*span) for span in line).rstrip(" ") + "\n" for line in lines)

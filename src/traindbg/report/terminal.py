@@ -10,7 +10,7 @@ from functools import partial
 
 from traindbg.records import Finding, RunState
 from traindbg.report.finding_text import SEVERITY_STYLES, position, whereabouts
-from traindbg.report.run_text import findings_lines, gap_lines, next_command, verdict
+from traindbg.report.run_text import findings_lines, gap_lines, next_command, run_lines, verdict
 from traindbg.report.styled import Line, Screen
 from traindbg.report.trend import Series, read_trend
 from traindbg.store.reader import Run
@@ -24,9 +24,18 @@ def print_job_end(writer: RunWriter, state: RunState) -> None:
             print_alert(finding)
 
 
+def print_ranks_end(run: Run) -> None:
+    """One report for all the processes of a launch."""
+    _print(partial(run_lines, run, at_job_end=True))
+
+
 def print_alert(finding: Finding) -> None:
     """A short notice, while the job goes on."""
     _print(lambda _: _alert_lines(finding))
+
+
+def print_notice(sentence: str) -> None:
+    _print(lambda _: [[("traindbg: ", "bold"), (sentence, "")]])
 
 
 def _job_end_lines(writer: RunWriter, state: RunState, screen: Screen) -> list[Line]:

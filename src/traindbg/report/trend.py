@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from traindbg.records import Finding
+from traindbg.records import Finding, shown_name
 from traindbg.store.reader import Part, Run
 
 STEPS_SHOWN = 20
@@ -31,7 +31,7 @@ def read_trend(run: Run, part: Part, finding: Finding) -> list[Series]:
     trend = [_series(name, name, points, _mean) for name in _SCALARS]
     if finding.trend:
         points = list(_magnitudes(run, part, finding, steps))
-        trend += [_series(f"max |{name}|", name, points, _largest) for name in finding.trend]
+        trend += [_series(f"max |{shown_name(finding.model, name)}|", name, points, _largest) for name in finding.trend]
     return [series for series in trend if len(series.values) > 1]
 
 

@@ -49,12 +49,16 @@ def shapes(choices: Sequence[Sequence[int]], picks: NDArray[np.intp]) -> pa.Arra
 
 def read_numbers(column: pa.Array, dtype: type[np.generic], null: float) -> NDArray[Any]:
     """The values of a column that has not been sliced, with `null` where it has none."""
-    bitmap, data = column.buffers()
-    values = np.frombuffer(data or b"", dtype, len(column))
+    values = np.frombuffer(column.buffers()[1] or b"", dtype, len(column))
+    return np.where(read_validity(column), values, null) if column.null_count else values
+
+
+def read_validity(column: pa.Array) -> NDArray[np.bool_]:
+    """Where a column that has not been sliced is not null."""
     if not column.null_count:
-        return values
-    valid = np.unpackbits(np.frombuffer(bitmap, np.uint8), count=len(column), bitorder="little")
-    return np.where(valid, values, null)
+        return np.ones(len(column), bool)
+    bits = np.frombuffer(column.buffers()[0], np.uint8)
+    return np.unpackbits(bits, count=len(column), bitorder="little").view(bool)
 
 
 def read_codes(column: pa.Array) -> tuple[list[str | None], NDArray[np.int32]]:

@@ -17,10 +17,10 @@ RUN_FILE = "run.json"
 DEFAULT_ROOT = Path("traindbg-runs")
 
 
-def create_run(out: Path | None, command: list[str]) -> Path:
-    """Make a run folder at `out`, which must be new or empty, or else under `traindbg-runs/`."""
+def create_run(out: Path | None, command: list[str], *, is_shared: bool = False) -> Path:
+    """Make a run folder at `out`, which must be new, empty or shared, or else under `traindbg-runs/`."""
     try:
-        folder = _new_default_folder() if out is None else _unused_folder(out)
+        folder = _new_default_folder() if out is None else out if is_shared else _unused_folder(out)
         created = datetime.now().astimezone().isoformat(timespec="seconds")
         write_json(folder / RUN_FILE, {"format": FORMAT, "created": created, "command": command})
         return folder.resolve()

@@ -55,7 +55,9 @@ class Run:
 
     @property
     def state(self) -> RunState:
-        """By each rank's latest attempt. A run whose job never began counts as killed."""
+        """By each rank's latest attempt. Until there is one, the run is as alive as the process that made it."""
+        if not self.parts and is_alive(self.path, None, 0):
+            return "running"
         latest = {part.status.rank: part.status.state for part in self.parts}
         return min(latest.values(), key=_STATE_ORDER.index, default="killed")
 

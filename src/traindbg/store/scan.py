@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +30,8 @@ def read_segment(
     """The chosen rows of one file. Raises `OSError` or `ValueError` if it is damaged."""
     schema = _chosen_schema(table, columns)
     try:
-        rows = _read_file(path, segment, list(dict.fromkeys([*schema.names, "step", "name"])))
+        with _open_file(path, segment) as read:
+            rows = read(list(dict.fromkeys([*schema.names, "step", "name"])))
         if steps is not None:
             start, stop = arrays.numbers(np.array([steps.start, steps.stop], np.int64))
             rows = rows.filter(pc.and_(pc.greater_equal(rows["step"], start), pc.less(rows["step"], stop)))
@@ -48,14 +51,37 @@ def _chosen_schema(table: str, columns: list[str] | None) -> pa.Schema:
     return schema if columns is None else pa.schema([schema.field(name) for name in columns])
 
 
-def _read_file(path: Path, segment: Segment, columns: list[str]) -> pa.Table:
+@contextmanager
+def open_columns(path: Path, segment: Segment) -> Iterator[Callable[[str], pa.Array]]:
+    """Reads a file's columns one by one, with text still dictionary-encoded. Raises as `read_segment` does."""
+    try:
+        with _open_file(path, segment) as read:
+
+            @cache
+            def column(name: str) -> pa.Array:
+                chunks = read([name]).column(0)
+                return chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
+
+            yield column
+    except pa.ArrowException as error:
+        raise ValueError(str(error)) from error
+
+
+@contextmanager
+def _open_file(path: Path, segment: Segment) -> Iterator[Callable[[list[str]], pa.Table]]:
     with pa.OSFile(os.fsencode(path)) as file:
         if file.size() < segment.size:
             raise ValueError("The file is shorter than it was written.")
         if path.suffix == ".parquet":
             parquet = pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
-            return parquet.read(columns, use_threads=False)
+            yield partial(parquet.read, use_threads=False)
+            return
         committed = file.read_buffer(segment.size)
-    rows = pa.ipc.open_stream(committed, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all().select(columns)
-    rows.validate(full=True)  # A stream has no checksums, and a wrong offset would crash whoever follows it.
-    return rows
+    stream = pa.ipc.open_stream(committed, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()
+
+    def read(columns: list[str]) -> pa.Table:
+        rows = stream.select(columns)
+        rows.validate(full=True)  # A stream has no checksums, and a wrong offset would crash whoever follows it.
+        return rows
+
+    yield read

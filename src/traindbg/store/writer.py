@@ -59,12 +59,16 @@ class Listener(Protocol):
         """No more rows will come. Findings that are added now are still written."""
 
 
+_Listeners = dict[int, tuple[Listener, str]]  # Each with the part that it stands for.
+
+
 class RunWriter:
     """Writes one rank's part of a run, on one background thread."""
 
-    def __init__(self, folder: Path, rank: int = 0) -> None:
+    def __init__(self, folder: Path, rank: int | None = 0) -> None:
+        """With no rank, there is no part until `claim_rank`."""
         self.folder = folder
-        self.rank = rank
+        self.rank = rank or 0
         self.steps = 0
         self._generation = _generation
         self._state: RunState = "running"
@@ -74,7 +78,8 @@ class RunWriter:
         self._findings_on_disk: list[Finding] = []
         self._gaps: dict[tuple[str, str], Gap] = {}
         self._queue: Endpoint[Rows | None] = Endpoint("stats", depth=QUEUE_DEPTH, byte_budget=QUEUE_BYTES)
-        self._listeners: dict[int, tuple[Listener, str]] = {}
+        self._listeners: _Listeners = {}
+        self._prompt_listeners: _Listeners = {}
         self._thread: threading.Thread | None = None
         self._tables: PartTables | None = None
         self._closed = False
@@ -82,8 +87,16 @@ class RunWriter:
         self._part = folder / f"rank{rank}"  # Stands in if no part can be made, so that paths can still be formed.
         self._lock: LifeLock | None = None
         self._status: PartStatus | None = None
+        if rank is not None:
+            self.claim_rank(rank)
+
+    def claim_rank(self, rank: int) -> None:
+        """Make this process's part, unless it has one."""
+        if self._status is not None:
+            return
+        self.rank = rank
         with self._failure_as_gap():
-            self.folder = folder.absolute()  # The job may change its directory.
+            self.folder = self.folder.absolute()  # The job may change its directory.
             self._part, attempt = create_part(self.folder, rank)
             self._lock = LifeLock(self._part)
             now, host = time.time(), os.uname().nodename
@@ -111,9 +124,12 @@ class RunWriter:
             with self._failure_as_gap():
                 self._start_thread()
 
-    def listen(self, listener: Listener, part: str = "the diagnoses") -> None:
-        """Have `listener` see all rows from now on, whatever the disk does. If it raises, it is off: a gap in `part`."""
-        self._listeners[id(listener)] = listener, part
+    def listen(self, listener: Listener, part: str = "the diagnoses", *, at_once: bool = False) -> None:
+        """Have `listener` see all rows from now on, whatever the disk does. If it raises, that is a gap in `part`.
+
+        `at_once` calls it on the job's own thread instead, with the job's own rows, of which none are dropped.
+        """
+        (self._prompt_listeners if at_once else self._listeners)[id(listener)] = listener, part
 
     def add_rows(self, rows: Rows) -> None:
         """Queue a copy of `rows`."""
@@ -123,6 +139,8 @@ class RunWriter:
                 self._queue_rows(rows)
         except Exception as error:
             self._stop_writing_rows(error)
+        if self._prompt_listeners and self._is_open():
+            self._tell(self._prompt_listeners, methodcaller("feed", [rows]), rows.step)
         self._step = rows.step + rows.ends_step
         if rows.ends_step and self._step > self.steps:
             self.steps = self._step
@@ -146,6 +164,7 @@ class RunWriter:
             return
         self.steps = self._step = 0
         self._queue.put(_FOLD, force=True)
+        self._tell(self._prompt_listeners, methodcaller("restart"), 0)
         for finding in self.findings:
             folded = replace(finding, step=0, last_step=finding.last_step and 0)
             if self._findings.get(finding.key) is finding:  # A listener may have withdrawn it since.
@@ -165,6 +184,7 @@ class RunWriter:
         """Write what is left and the final state, waiting at most `CLOSE_SECONDS`."""
         if not self._is_open():
             return
+        self._tell(self._prompt_listeners, methodcaller("finish"), self._step)
         self._state = state
         self._closed = True
         self._queue.wake()
@@ -216,7 +236,7 @@ class RunWriter:
             self._pass_on(queued + self._queue.take_all())
             self._publish("running", steps_on_disk)
         self._pass_on(self._queue.take_all())
-        self._tell_listeners(methodcaller("finish"), self._step)
+        self._tell(self._listeners, methodcaller("finish"), self._step)
         self._publish(self._state, self.steps)  # Before compacting, which the job may not wait for.
         if self._tables is not None:
             with self._failure_as_gap():
@@ -239,14 +259,14 @@ class RunWriter:
                         self._tables.append(rows)
             except Exception as error:
                 self._stop_writing_rows(error, step)
-            self._tell_listeners(methodcaller("restart") if is_fold else methodcaller("feed", rows), step)
+            self._tell(self._listeners, methodcaller("restart") if is_fold else methodcaller("feed", rows), step)
 
-    def _tell_listeners(self, tell: Callable[[Listener], object], step: int) -> None:
-        for listener, part in list(self._listeners.values()):
+    def _tell(self, listeners: _Listeners, tell: Callable[[Listener], object], step: int) -> None:
+        for listener, part in list(listeners.values()):
             try:
                 tell(listener)
             except Exception as error:
-                del self._listeners[id(listener)]
+                del listeners[id(listener)]
                 self.add_gap(Gap(part, step, f"Turned off after {type(error).__name__}: {error}"))
 
     def _publish(self, state: RunState, steps: int) -> None:

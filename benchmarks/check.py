@@ -1,0 +1,85 @@
+"""Times `traindbg check` over 10 million rows and `traindbg report` on a small run, and exits 1 past a target.
+
+Each time is the whole command's, Python's start included, and the best of a few tries.
+"""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from time import perf_counter, sleep
+
+import numpy as np
+
+from traindbg.records import Finding, Role, RowLabel, Rows, TensorName
+from traindbg.store.folder import create_run
+from traindbg.store.reader import Run
+from traindbg.store.writer import RunWriter
+
+LAYERS, STEPS = 250, 10_000
+TRIES = 3
+MOST_CHECK_SECONDS, MOST_REPORT_SECONDS = 2.0, 0.5
+_STEPS_A_FLUSH = 64
+_SUFFIXES: dict[Role, str] = {
+    "weight": ".weight",
+    "output": ":output",
+    "output_grad": ":output_grad",
+    "weight_grad": ".weight:grad",
+}
+
+
+def record(folder: Path, steps: int) -> int:
+    """Writes a run with the real writer. Returns its number of rows."""
+    labels: list[RowLabel] = [
+        (TensorName("Net", f"layers.{layer}{suffix}", f"layers.{layer}", role), 0, "float32", (64, 64))
+        for role, suffix in _SUFFIXES.items()
+        for layer in range(LAYERS)
+    ]
+    random, values = np.random.default_rng(0), np.zeros((len(labels), 10))
+    writer = RunWriter(create_run(folder, ["benchmark"]))
+    writer.start()
+    for step in range(steps):
+        values[:, 0] = 64 * 64
+        values[:, 5:] = random.exponential(size=(len(labels), 5)).astype(np.float32) * (-1, 1, 1, 1, 1)
+        writer.add_rows(Rows(step, labels, values, [("loss", 1 / (step + 1))], ends_step=True))
+        if step % _STEPS_A_FLUSH == 0:
+            sleep(0.02)  # No job makes rows this fast, and the writer would drop some.
+    writer.add_finding(Finding("key", "watchpoint", "warning", steps - 1, "A hit.", trend=["layers.0:output"]))
+    writer.close("finished")
+    return len(Run(folder).table("stats", columns=["step"]))
+
+
+def timed(*words: str | Path) -> tuple[float, str]:
+    times = []
+    for _ in range(TRIES):
+        start = perf_counter()
+        done = subprocess.run([sys.executable, "-m", "traindbg", *words], capture_output=True, text=True, check=True)
+        times.append(perf_counter() - start)
+    return min(times), done.stdout
+
+
+def main() -> int:
+    with tempfile.TemporaryDirectory(prefix="traindbg-bench-") as scratch:
+        large, small = Path(scratch, "large"), Path(scratch, "small")
+        rows = record(large, STEPS)
+        missed = rows != STEPS * LAYERS * len(_SUFFIXES)
+        for watch in (
+            "tensor_too_large max_gt=10",
+            "gradient_vanishing abs_mean_lt=1e-4 on layers.1*",
+            "tensor_overflow",
+        ):
+            seconds, answer = timed("check", large, "--json", "--watch", watch)
+            hits = len(json.loads(answer)["hits"])
+            print(f"check, {rows:,} rows, {hits:,} hits: {seconds:.2f} s (target {MOST_CHECK_SECONDS} s)  {watch}")
+            missed |= seconds > MOST_CHECK_SECONDS
+        rows = record(small, 20)
+        seconds, _ = timed("report", small)
+        print(f"report, {rows:,} rows, a finding with its trend: {seconds:.2f} s (target {MOST_REPORT_SECONDS} s)")
+    return int(missed or seconds > MOST_REPORT_SECONDS)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

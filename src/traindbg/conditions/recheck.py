@@ -1,0 +1,167 @@
+"""Holds watches against a recorded run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from traindbg.conditions.diagnoses.catalogue import DIAGNOSES
+from traindbg.conditions.formulas import Error, OwnConditionError
+from traindbg.conditions.judging import Hits, Judge
+from traindbg.conditions.measurements import OPERATOR_OVERFLOW, measurement_for
+from traindbg.conditions.selection import ACTIVATION_FACT, Activations, unmatched
+from traindbg.conditions.tally import Tally
+from traindbg.conditions.watches import Watch, parse_watches, tuning_of
+from traindbg.errors import TraindbgError
+from traindbg.records import Finding
+from traindbg.store.blocks import Tensors
+from traindbg.store.reader import Part, Run
+from traindbg.store.recorded_blocks import RecordedBlocks
+
+
+@dataclass
+class Outcome:
+    """Of one watch on one part."""
+
+    rank: int
+    tally: Tally
+    hits: list[Hits]
+
+
+@dataclass
+class Recheck:
+    tensors: Tensors = field(default_factory=Tensors)
+    outcomes: list[Outcome] = field(default_factory=list)
+    diagnosed: list[Finding] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)  # Whole sentences on what could not be judged.
+    is_complete: bool = True
+
+    @property
+    def findings(self) -> list[Finding]:
+        hit = [replace(finding, rank=each.rank) for each in self.outcomes if (finding := each.tally.finding)]
+        return hit + self.diagnosed
+
+    def hit_documents(self) -> list[dict[str, Any]]:
+        hits = [hit for outcome in self.outcomes for hit in _hit_documents(outcome, self.tensors)]
+        hits += [
+            {"condition": each.kind, "step": each.step, "rank": each.rank, "tensor": None, "values": {}}
+            | {"model": each.model, "module": each.module, "message": each.message}
+            for each in self.diagnosed
+        ]
+        return sorted(hits, key=lambda hit: (hit["step"], hit["rank"]))
+
+    def unjudged_documents(self) -> list[dict[str, Any]]:
+        return [
+            {"condition": each.tally.watch.condition.id, "watch": each.tally.watch.name, "rank": each.rank}
+            | {"model": self.tensors.names[number].model, "tensor": self.tensors.names[number].name}
+            | {**rows._asdict(), "error_code": int(error), "error_list": error.names}
+            for each in self.outcomes
+            for (number, error), rows in each.tally.coverage.unjudged.items()
+        ]
+
+
+def recheck(run: Run, texts: Sequence[str]) -> Recheck:
+    """Raises `TraindbgError` for a watch that the record can tell nothing about."""
+    watches, tuning = parse_watches(texts), tuning_of(texts)
+    result, activations = Recheck(), Activations()
+    for part in run.parts if watches else ():
+        result.outcomes += _judge_part(run, part, watches, result.tensors, activations)
+    missed = unmatched(watches, result.tensors.names.values(), activations)
+    for text in dict.fromkeys(watch.text for watch in watches):
+        _refuse_if_untold(text, [each.tally for each in result.outcomes if each.tally.watch.text == text], missed, run)
+    result.caveats += [f"In the watch `{text}`: {why}" for text, why in missed.items()]
+    result.is_complete = not missed
+    for outcome in result.outcomes:
+        _add_caveats(result, outcome, name_rank=len(run.parts) > 1)
+    for part in run.parts if tuning else ():
+        result.diagnosed += _diagnose(run, part, tuning)
+    result.is_complete &= not run.gaps
+    return result
+
+
+def _judge_part(
+    run: Run, part: Part, watches: Sequence[Watch], tensors: Tensors, activations: Activations
+) -> list[Outcome]:
+    blocks = RecordedBlocks(run, part, tensors)
+    if any(watch.condition.target == "activation" for watch in watches):
+        activations.learn(blocks.facts(ACTIVATION_FACT))
+    # A recommended watch that no chip of this run supports is passed over, as it is in a live job.
+    usable = [each for each in watches if not each.is_recommended or _has_evidence(each, blocks)]
+    judges = [Judge(watch, tensors, activations) for watch in usable]
+    try:
+        by_block = blocks.map(lambda block: [judge.judge(block) for judge in judges])
+    except OwnConditionError as error:
+        raise TraindbgError(f"The condition {error.condition} failed: {error}") from error
+    outcomes = [Outcome(part.status.rank, Tally(watch, tensors), []) for watch in usable]
+    for verdicts in by_block:
+        for outcome, (hits, coverage) in zip(outcomes, verdicts, strict=True):
+            outcome.tally.add(hits, coverage)
+            outcome.hits += [] if hits is None else [hits]
+    return outcomes
+
+
+def _has_evidence(watch: Watch, blocks: RecordedBlocks) -> bool:
+    return watch.condition.is_available("CPU") or blocks.measured(OPERATOR_OVERFLOW) is not None
+
+
+def _refuse_if_untold(text: str, tallies: Sequence[Tally], missed: dict[str, str], run: Run) -> None:
+    rows = sum(tally.coverage.rows for tally in tallies)
+    unjudged = [item for tally in tallies for item in tally.coverage.unjudged.items()]
+    if not rows:
+        damage = f"{next(iter(run.damaged.values()))}." if run.damaged else None
+        why = damage or missed.get(text, "Nothing that it is about was recorded at the steps that it covers.")
+        raise TraindbgError(f"The watch `{text}` matches nothing. {why}")
+    if rows == sum(each.rows for _, each in unjudged) and any(error & Error.NO_VALUE for (_, error), _ in unjudged):
+        raise TraindbgError(f"The record lacks what `{text}` needs. {_remedy(tallies[0].watch)}")
+
+
+def _add_caveats(result: Recheck, outcome: Outcome, *, name_rank: bool) -> None:
+    watch = outcome.tally.watch
+    subject = f"On rank {outcome.rank}, the watch" if name_rank else "The watch"
+    for reason, _, sentence in outcome.tally.unjudged_sentences():
+        judged_later = outcome.tally.coverage.rows > len(outcome.tally.coverage.unjudged)
+        if reason == Error.NO_PREV_TENSOR and judged_later:  # Every weight has a first step.
+            continue
+        remedy = f" {_remedy(watch)}" if reason & Error.NO_VALUE else ""
+        result.caveats.append(f"{subject} `{watch.name}` {sentence}{remedy}")
+        result.is_complete = False
+
+
+def _remedy(watch: Watch) -> str:
+    if measurement_for(watch) is None:
+        return "It has no evidence on single ops. Try tensor_overflow."
+    return f"That is measured only while a watch asks for it, so record the job with --watch '{watch.text}'."
+
+
+def _diagnose(run: Run, part: Part, tuning: dict[str, dict[str, float]]) -> list[Finding]:
+    from traindbg.conditions.diagnoses.doctor import Doctor
+    from traindbg.store.playback import read_rows
+
+    if not (part.status.tables.get("stats") and part.status.tables.get("facts")):
+        raise TraindbgError(f"The record of rank {part.status.rank} lacks the rows and facts that diagnoses need.")
+    doctor = Doctor(tuning, DIAGNOSES.keys() - tuning.keys())
+    doctor.feed(read_rows(run, part))
+    doctor.finish()
+    return [replace(finding, rank=part.status.rank) for finding in doctor.findings if finding.kind in tuning]
+
+
+def _hit_documents(outcome: Outcome, tensors: Tensors) -> Iterator[dict[str, Any]]:
+    watch = outcome.tally.watch
+    checks = watch.checks
+    for hits in outcome.hits:
+        actual = {check.name: hits.actual[check.name].tolist() for check in checks}
+        crossed = {check.name: hits.crossed[check.name].tolist() for check in checks}
+        places = zip(hits.steps.tolist(), hits.tensors.tolist(), hits.calls.tolist(), strict=True)
+        for row, (step, number, call) in enumerate(places):
+            yield {
+                "condition": watch.condition.id,
+                "step": step,
+                "rank": outcome.rank,
+                "tensor": tensors.names[number].name,
+                "values": {check.name: actual[check.name][row] if check.shows_actual else None for check in checks},
+                "crossed": [name for name, flags in crossed.items() if flags[row]],
+                "model": tensors.names[number].model,
+                "call": call,
+                "watch": watch.name,
+            }
