@@ -106,6 +106,7 @@ PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 UNSAVED_BUFFERS = "_non_persistent_buffers_set"
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 BatchNorm = nn.modules.batchnorm._BatchNorm
+Dropout = nn.modules.dropout._DropoutNd
 
 
 def global_module_hooks() -> list[dict[int, Any]]:
@@ -205,6 +206,18 @@ def node_number(node: Node) -> int:
     return node._sequence_nr()
 
 
+def node_shape(node: Node) -> list[int]:
+    """Of the first result of the op that made this node."""
+    return list(node._input_metadata[0].shape)
+
+
+def node_of(tensor: Tensor) -> Node | None:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # A view that was made under `no_grad`, and then changed in place.
+        return None
+
+
 def custom_function(node: Node) -> type | None:
     """The `autograd.Function` that made this node."""
     return getattr(node, "_forward_cls", None)
@@ -254,3 +267,17 @@ def task_just_received(iterator: Any) -> int | None:
 def loader_of(iterator: Any) -> tuple[Any, Callable[..., Any], bool, int]:
     """An iterator's dataset, collate function, whether it makes batches itself, and its number of workers."""
     return iterator._dataset, iterator._collate_fn, iterator._auto_collation, iterator._num_workers
+
+
+# Processes
+
+
+def is_loader_worker(target: object) -> bool:
+    """Whether a `multiprocessing.Process` with this target is one. torchdata's loaders name theirs alike."""
+    return getattr(target, "__name__", None) == "_worker_loop"
+
+
+def spawn_index(target: object, arguments: tuple[Any, ...]) -> int | None:
+    """The index that `torch.multiprocessing.spawn` gives to the process with this target."""
+    is_spawned = target is not None and target is getattr(sys.modules.get("torch.multiprocessing.spawn"), "_wrap", None)
+    return int(arguments[1]) if is_spawned else None

@@ -17,13 +17,17 @@ from traindbg.capture.models import Models
 from traindbg.capture.module_calls import ModuleCalls
 from traindbg.capture.optimizers import Optimizers
 from traindbg.capture.outside_ops import OutsideOps
+from traindbg.capture.probes.probes import Probes
 from traindbg.capture.rescue import Rescue
 from traindbg.capture.scope import Scope
 from traindbg.capture.sheet import Sheet
 from traindbg.capture.tape import Tape
 from traindbg.capture.watches import Watches
+from traindbg.conditions.diagnoses.live import LiveDoctor
+from traindbg.conditions.watches import tuning_of
 from traindbg.kernels.table import warm_up
 from traindbg.records import Gap, Options
+from traindbg.report.terminal import print_alert
 from traindbg.store.writer import RunWriter
 
 _scopes: weakref.WeakSet[Scope] = weakref.WeakSet()
@@ -52,15 +56,23 @@ class Attachment:
         clock.on_step_end.append(scope.guarded(TAPE, tape.end_step))
         self._context = context = Context(options, writer, scope, sheet, clock, models, tape, Rescue(models, writer))
         self._judge = judge = Judge(context)
-        self._by_hand = by_hand = HandUpdates(context, judge)
-        optimizers = Optimizers(context, judge)
+        self._probes = probes = Probes(context)
+        writer.listen(LiveDoctor(tuning_of(options.watches), options.ignore, writer, print_alert))
+        self._by_hand = by_hand = HandUpdates(context, judge, probes)
+        optimizers = Optimizers(context, judge, probes)
         judge.verdicts.strays = lambda: optimizers.strays() | by_hand.strays()
-        scope.mode = outside_ops = OutsideOps(context, judge, by_hand)
-        modules = ModuleCalls(context, by_hand, judge.call_raised)
+        scope.mode = outside_ops = OutsideOps(context, judge, by_hand, probes)
+        modules = ModuleCalls(context, by_hand, probes, judge.call_raised)
 
         with ExitStack() as cleanup:
             cleanup.callback(scope.close)
-            for hooks in (modules, outside_ops, BackwardPasses(context, judge, by_hand), optimizers, Loaders(context)):
+            for hooks in (
+                modules,
+                outside_ops,
+                BackwardPasses(context, judge, by_hand, probes),
+                optimizers,
+                Loaders(context, probes),
+            ):
                 hooks.install(cleanup)
             Watches(context, judge).install(cleanup)
             scope.resume_mode(0)
@@ -89,6 +101,7 @@ class Attachment:
         with self._cleanup:
             context.scope.guarded(GATE, self._by_hand.finish)()
             context.scope.guarded(GATE, self._judge.finish)(error)
+            self._probes.finish()
             context.scope.guarded(MODULE_STATISTICS, context.clock.finish)()
             context.tape.clear()
 

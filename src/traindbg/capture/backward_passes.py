@@ -18,6 +18,7 @@ from traindbg import torch_internals as internals
 from traindbg.capture.by_hand import HandUpdates
 from traindbg.capture.context import GATE, Context
 from traindbg.capture.judge import Judge
+from traindbg.capture.probes.probes import Probes
 from traindbg.capture.sheet import Number, number_from
 from traindbg.patching import patch
 from traindbg.replay.calls import Pass
@@ -33,8 +34,8 @@ class _Scaled(NamedTuple):
 
 
 class BackwardPasses:
-    def __init__(self, context: Context, judge: Judge, by_hand: HandUpdates) -> None:
-        self._context, self._judge, self._by_hand = context, judge, by_hand
+    def __init__(self, context: Context, judge: Judge, by_hand: HandUpdates, probes: Probes) -> None:
+        self._context, self._judge, self._by_hand, self._probes = context, judge, by_hand, probes
         self._scaled: _Scaled | None = None
 
     def install(self, cleanup: ExitStack) -> None:
@@ -105,12 +106,15 @@ class BackwardPasses:
             backward.roots = [operand(root) for root in roots]
             backward.seeds = [None if seed is None else operand(seed) for seed in seeds]
         self._judge.backward_begins(backward, frees_graph=not keep_graph)
+        if accumulate_grad:
+            self._probes.backward_begins(backward, roots)
         return backward, len(context.sheet.labels), scale, None if accumulate_grad else inputs
 
     def _end(
         self, backward: Pass, first_row: int, scale: Number | None, inputs: Sequence[Any] | None, returned: Any
     ) -> None:
         sheet = self._context.sheet
+        self._probes.backward_ended(scale)
         if scale is not None:
             sheet.unscale(first_row, scale)
         else:

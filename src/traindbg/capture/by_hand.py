@@ -18,6 +18,7 @@ from traindbg.capture.context import Context
 from traindbg.capture.investigation import has_bad_loss
 from traindbg.capture.judge import Judge
 from traindbg.capture.models import Weight
+from traindbg.capture.probes.probes import Probes
 from traindbg.capture.updates import blame_update
 from traindbg.capture.weights import Named, Spoilt, check_weights, record_gradients, record_weights, weights_of
 from traindbg.kernels.table import measure
@@ -38,8 +39,8 @@ class _Suspicion(NamedTuple):
 
 
 class HandUpdates:
-    def __init__(self, context: Context, judge: Judge) -> None:
-        self._context, self._judge = context, judge
+    def __init__(self, context: Context, judge: Judge, probes: Probes) -> None:
+        self._context, self._judge, self._probes = context, judge, probes
         self._suspicion: _Suspicion | None = None
         self._strays: dict[str, Weight] = {}
         self._trained: list[Named] = []  # As of the last backward pass.
@@ -59,6 +60,7 @@ class HandUpdates:
         ]
         spoilt, norm = record_gradients(context.sheet, gradients)
         context.sheet.scalars.append(("grad_norm", norm))
+        self._probes.before_update(named, judge.passes)
         self._trained, self._write = named, (None, backward.place)
         if not spoilt:
             judge.verdicts.is_spoilt = False
@@ -81,6 +83,7 @@ class HandUpdates:
         targets = {internals.storage_id(target) for target in tensors_in(args[0])}
         if self._write[0] is None and any(internals.storage_id(tensor) in targets for _, tensor in self._trained):
             self._write = (op, place_of(caller))
+            self._probes.after_update(self._trained)
         suspicion = self._suspicion
         if suspicion is None or not targets & suspicion.storages:
             return

@@ -9,7 +9,8 @@ from typing import Literal
 from torch.optim import Optimizer
 
 from traindbg.capture.sheet import Sheet
-from traindbg.records import TensorName
+from traindbg.conditions.diagnoses import facts
+from traindbg.records import Fact, TensorName
 from traindbg.store.writer import RunWriter
 
 # An optimizer that has not stepped for this many steps is no longer waited for.
@@ -24,10 +25,12 @@ class Clock:
         self.driver: Literal["calls", "backward", "optimizers"] = "calls"
         self.has_stepped = False  # Whether any optimizer has.
         self.on_before_update: list[Callable[[], object]] = []  # With no update, called as the step ends.
+        self.on_next_step: list[Callable[[], object]] = []  # Also when a step turns out to have ended earlier.
         self.on_step_end: list[Callable[[], object]] = []
         self._sheet, self._writer = sheet, writer
         self._last_used: weakref.WeakKeyDictionary[Optimizer, int | None] = weakref.WeakKeyDictionary()
         self._stepped: set[int] = set()
+        self._suffixes: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
         self._weighed: set[TensorName] = set()
 
     def optimizer_exists(self, optimizer: Optimizer) -> None:
@@ -39,8 +42,7 @@ class Clock:
         if id(optimizer) in self._stepped:
             # The optimizers that were waited for did not come, so the step ended with the last one that did.
             self._sheet.end_step_at_mark(self.step)
-            self._stepped.clear()
-            self.step += 1
+            self._next_step()
 
     def optimizer_ended(self, optimizer: Optimizer) -> None:
         self._stepped.add(id(optimizer))
@@ -67,10 +69,32 @@ class Clock:
 
     def end_step(self) -> None:
         self._sheet.hand_over(self.step, ends_step=True)
-        self._stepped.clear()
-        self.step += 1
+        self._next_step()
         for callback in self.on_step_end:
             callback()
+
+    def _next_step(self) -> None:
+        self._stepped.clear()
+        self.step += 1
+        for callback in self.on_next_step:
+            callback()
+
+    def is_sampled(self, schedule: Callable[[int], bool]) -> bool:
+        return schedule(self.step)
+
+    def suffix_of(self, optimizer: Optimizer) -> str:
+        """For the names of a stepping optimizer's scalars: nothing for the first, then `#2`."""
+        if optimizer not in self._suffixes:
+            taken = set(self._suffixes.values())
+            suffixes = ("" if number == 1 else f"#{number}" for number in range(1, len(taken) + 2))
+            self._suffixes[optimizer] = next(suffix for suffix in suffixes if suffix not in taken)
+            self._sheet.facts.append(Fact(facts.OPTIMIZER, text=type(optimizer).__name__))
+        return self._suffixes[optimizer]
+
+    def optimizers(self) -> list[tuple[Optimizer, str | None]]:
+        """Each with its suffix, which is None until it has stepped. Those that have come last."""
+        idle = [(optimizer, None) for optimizer in self._last_used if optimizer not in self._suffixes]
+        return [*idle, *self._suffixes.items()]
 
     def model_returned(self, *, counts: bool) -> None:
         if self.driver == "calls" and counts:

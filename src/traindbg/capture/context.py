@@ -17,6 +17,7 @@ from traindbg.store.writer import RunWriter
 MODULE_STATISTICS = "module statistics"
 TAPE = "the tape for replays"
 GATE = "the check of gradients and weights"
+PROBES = "the evidence for diagnoses"
 SAMPLES = "sample indices"
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -9,6 +10,7 @@ from typing import Any
 
 from traindbg import torch_internals as internals
 from traindbg.capture.context import SAMPLES, Context
+from traindbg.capture.probes.probes import Probes
 from traindbg.patching import patch
 from traindbg.replay.calls import Batch, BatchPart
 from traindbg.replay.trees import named_tensors
@@ -18,8 +20,9 @@ _MAX_DRAWN = 4096  # Batches that were asked of workers and not yet delivered.
 
 
 class Loaders:
-    def __init__(self, context: Context) -> None:
-        self._scope, self._tape = context.scope, context.tape
+    def __init__(self, context: Context, probes: Probes) -> None:
+        self._scope, self._tape, self._probes = context.scope, context.tape, probes
+        self._deliveries = itertools.count()
         self._drawn: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
 
     def install(self, cleanup: ExitStack) -> None:
@@ -59,6 +62,8 @@ class Loaders:
         dataset, collate, makes_batches, workers = internals.loader_of(iterator)
         task = internals.task_just_received(iterator)
         indices = None if task is None else self._drawn.get(iterator, {}).pop(task, None)
-        batch = Batch(indices if makes_batches else None, dataset, collate, workers > 0)
-        for name, tensor in named_tensors(data, "batch")[:MAX_PARTS]:
+        batch = Batch(indices if makes_batches else None, dataset, collate, workers, next(self._deliveries))
+        parts = named_tensors(data, "batch")[:MAX_PARTS]
+        self._probes.batch_delivered(batch, [tensor for _, tensor in parts])
+        for name, tensor in parts:
             self._tape.tag(tensor, BatchPart(batch, name))

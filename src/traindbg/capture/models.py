@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from types import FrameType
@@ -87,6 +87,8 @@ class Models:
         self._members: dict[int, Member] = {}
         self._weights: dict[int, Weight] = {}
         self._retired: set[str] = set()
+        self._described: set[tuple[str, str, type]] = set()
+        self.on_member: Callable[[Member, nn.Module], object] = lambda member, module: None
 
     def __iter__(self) -> Iterator[Model]:
         return iter([model for model in self._models.values() if model.root() is not None])
@@ -180,6 +182,9 @@ class Models:
         is_compiled = internals.is_compiled(module)
         is_wrapper = inner is not module and not is_compiled
         model.members[id(module)] = Member(weakref.ref(module), model, path, is_compiled, is_wrapper, not children)
+        if inner is module and (model.name, path, type(module)) not in self._described:
+            self._described.add((model.name, path, type(module)))
+            self.on_member(model.members[id(module)], module)
         if isinstance(module, internals.BatchNorm):
             model.norms.append(model.members[id(module)])
         for key, parameter in vars(module).get(internals.PARAMETERS, {}).items():

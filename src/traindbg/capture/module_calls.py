@@ -19,6 +19,7 @@ from traindbg import torch_internals as internals
 from traindbg.capture.by_hand import HandUpdates
 from traindbg.capture.context import GATE, MODULE_STATISTICS, TAPE, Context
 from traindbg.capture.models import Member, Model
+from traindbg.capture.probes.probes import Probes
 from traindbg.capture.weights import record_weights, weights_of
 from traindbg.patching import patch
 from traindbg.records import TensorName
@@ -33,9 +34,11 @@ Targets = list[tuple[TensorName, int]]
 
 
 class ModuleCalls:
-    def __init__(self, context: Context, by_hand: HandUpdates, on_raise: Callable[[Call], None]) -> None:
+    def __init__(
+        self, context: Context, by_hand: HandUpdates, probes: Probes, on_raise: Callable[[Call], None]
+    ) -> None:
         self._context, self._by_hand, self._on_raise = context, by_hand, on_raise
-        self._scope, self._sheet = context.scope, context.sheet
+        self._scope, self._sheet, self._probes = context.scope, context.sheet, probes
         self._model: Model | None = None
         self._weighed: set[Model] = set()
         self._ever_weighed: weakref.WeakSet[Model] = weakref.WeakSet()
@@ -161,6 +164,7 @@ class ModuleCalls:
     def _end(self, member: Member, module: nn.Module, call: Call, output: Any) -> None:
         member.model.habits[member.path].after(module, call)
         self._context.tape.end(call, output)
+        self._probes.model_returned(member, module, call, output)
 
     def _record_outputs(self, member: Member, args: tuple[Any, ...], output: Any) -> None:
         if member.is_wrapper:
@@ -179,6 +183,8 @@ class ModuleCalls:
             for number, tensor in enumerate(tensors_in(output)[:MAX_TENSORS_PER_CALL]):
                 names = member.name("output", number), member.name("output_grad", number)
                 self._record_output(member, args, tensor, call, *names)
+        if self._probes.inspecting:
+            self._probes.module_returned(member, args, output)
         if len(sheet.labels) % _CHECK_CLOCK_EVERY == 0:
             self._context.clock.keep_up()
 
@@ -206,10 +212,7 @@ class ModuleCalls:
         hooked, base = tensor, internals.view_base(tensor)
         if base is not None and member.is_leaf and _is_own_reshaping(tensor, base, args):
             hooked = base  # A view's own node is dropped when it is changed in place, as by `ReLU(inplace=True)`.
-        try:
-            node = hooked.grad_fn
-        except RuntimeError:  # A view made under `no_grad` and then changed.
-            return None
+        node = internals.node_of(hooked)
         if node is None:
             return None
         shape = None if hooked is tensor else tensor.shape

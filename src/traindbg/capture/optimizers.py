@@ -22,6 +22,7 @@ from traindbg import torch_internals as internals
 from traindbg.capture.context import GATE, Context
 from traindbg.capture.judge import Judge
 from traindbg.capture.models import Weight, instances_of
+from traindbg.capture.probes.probes import Probes
 from traindbg.capture.scaling import SkipStreak
 from traindbg.capture.sheet import number_from
 from traindbg.capture.weights import Named, check_weights, record_gradients, record_weights
@@ -52,8 +53,8 @@ class _Stepping:
 
 
 class Optimizers:
-    def __init__(self, context: Context, judge: Judge) -> None:
-        self._context, self._judge, self._scope = context, judge, context.scope
+    def __init__(self, context: Context, judge: Judge, probes: Probes) -> None:
+        self._context, self._judge, self._probes, self._scope = context, judge, probes, context.scope
         self._known: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
         self._stepping: _Stepping | None = None
         self._steps_begun = 0
@@ -87,12 +88,12 @@ class Optimizers:
         cleanup.callback(self._abandon_step)
         patch(cleanup, Optimizer, "__init__", self._wrap_init)
         patch(cleanup, GradScaler, "step", self._wrap_scaler_step)
-        patch(cleanup, torch.nn.utils, "clip_grad_norm_", self._wrap_clip)
+        patch(cleanup, GradScaler, "unscale_", self._wrap_unscale)
+        patch(cleanup, GradScaler, "update", scope.unwatched)
+        for name in ("clip_grad_norm_", "clip_grad_value_"):
+            patch(cleanup, torch.nn.utils, name, self._wrap_clip)
         for owner in (Optimizer, nn.Module):
             patch(cleanup, owner, "zero_grad", self._wrap_zero_grad)
-        for method in ("unscale_", "update"):
-            patch(cleanup, GradScaler, method, scope.unwatched)
-        patch(cleanup, torch.nn.utils, "clip_grad_value_", scope.unwatched)
 
     def strays(self) -> dict[str, Tensor]:
         return {weight.name.name: tensor for known in self._known.values() for weight, tensor in known.strays.values()}
@@ -122,17 +123,29 @@ class Optimizers:
         scope = self._scope
         clip, note = scope.unwatched(original), scope.guarded(GATE, self._note_clipping)
 
-        def clip_grad_norm_(*args: Any, **kwargs: Any) -> Any:
+        def clip_gradients(*args: Any, **kwargs: Any) -> Any:
             norm = clip(*args, **kwargs)
             if not is_dynamo_compiling() and scope.is_ours():
                 note(norm)
+                limit = args[1] if len(args) > 1 else kwargs.get("max_norm", kwargs.get("clip_value"))
+                self._probes.clipped(original.__name__.rstrip("_"), limit, sys._getframe(1))
             return norm
 
-        return internals.never_compiled(clip_grad_norm_, nor_its_callees=False)
+        return internals.never_compiled(clip_gradients, nor_its_callees=False)
 
-    def _note_clipping(self, norm: Tensor) -> None:
+    def _wrap_unscale(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        unscale = self._scope.unwatched(original)
+
+        def unscale_(*args: Any, **kwargs: Any) -> Any:
+            if not is_dynamo_compiling() and self._scope.is_ours():
+                self._probes.unscaled()
+            return unscale(*args, **kwargs)
+
+        return internals.never_compiled(unscale_, nor_its_callees=False)
+
+    def _note_clipping(self, norm: Tensor | None) -> None:
         with internals.without_torch_function():
-            if (value := number_from(norm)) is not None:
+            if norm is not None and (value := number_from(norm)) is not None:
                 self._context.sheet.scalars.append(("grad_norm_before_clip", value))
 
     def _wrap_scaler_step(self, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -143,6 +156,7 @@ class Optimizers:
             if is_dynamo_compiling() or not scaler.is_enabled() or not scope.is_ours():
                 return original(scaler, optimizer, *args, **kwargs)
             depth, begun, self._scaler = scope.leave_mode(), self._steps_begun, scaler
+            self._probes.unscaled()
             try:
                 result = original(scaler, optimizer, *args, **kwargs)
                 if self._steps_begun == begun and isinstance(optimizer, Optimizer):
@@ -223,6 +237,8 @@ class Optimizers:
         if self._scaler is not None:
             scale = self._scaler.get_scale()
             sheet.scalars += [("loss_scale", scale), (f"skipped{known.suffix}", float(skipped))]
+        if stepping.evaluations == 1:
+            self._probes.before_update(named, self._judge.passes)
         if skipped:
             known.streak.skipped(self._judge, self._context.clock.step, scale, spoilt, stepping.place)
             return
@@ -238,15 +254,14 @@ class Optimizers:
             stepping.late_hook.remove()
         updated = [pair for pair in stepping.named if pair[1].grad is not None]
         worse = check_weights(self._context.sheet, updated)
+        self._probes.after_update(updated)
         self._judge.after_update(stepping.optimizer, worse, stepping.place)
         self._context.clock.optimizer_ended(stepping.optimizer)
 
     def _know(self, optimizer: Optimizer) -> _Known:
         known = self._known.get(optimizer)
         if known is None:
-            taken = {other.suffix for other in self._known.values()}
-            suffixes = ("" if number == 1 else f"#{number}" for number in range(1, len(taken) + 2))
-            known = self._known[optimizer] = _Known(next(suffix for suffix in suffixes if suffix not in taken))
+            known = self._known[optimizer] = _Known(self._context.clock.suffix_of(optimizer))
         return known
 
     def _named_parameters(self, optimizer: Optimizer, known: _Known) -> list[Named]:

@@ -21,6 +21,7 @@ from traindbg import torch_internals as internals
 from traindbg.capture.by_hand import HandUpdates
 from traindbg.capture.context import GATE, TAPE, Context
 from traindbg.capture.judge import Judge
+from traindbg.capture.probes.probes import Probes
 from traindbg.patching import patch
 from traindbg.replay.ambient import Randomness
 from traindbg.replay.calls import Call, Operand, Result
@@ -75,9 +76,9 @@ def _is_random(name: str) -> bool:
 
 
 class OutsideOps(TorchFunctionMode):
-    def __init__(self, context: Context, judge: Judge, by_hand: HandUpdates) -> None:
+    def __init__(self, context: Context, judge: Judge, by_hand: HandUpdates, probes: Probes) -> None:
         super().__init__()
-        self._context, self._judge = context, judge
+        self._probes = probes
         self._scope, self._tape = scope, _ = context.scope, context.tape
         self._kinds: dict[Any, tuple[_Kind, str]] = {}
         self._learn = scope.guarded(TAPE, self._learn_function)
@@ -155,6 +156,8 @@ class OutsideOps(TorchFunctionMode):
             if call.operands:
                 call.randomness = randomness
                 tape.end(call, result)
+                if not call.requires_grad:
+                    self._probes.op_returned(call, args, result)
 
     def _begin_write(
         self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType

@@ -59,7 +59,7 @@ class Tape:
         if result is None or (tensor.requires_grad and not result.requires_grad):
             if not (tensor.is_cpu or tensor.is_meta or type(tensor) not in (Tensor, Parameter)):
                 self.devices.add(tensor.device)
-            return Held(tensor, internals.version(tensor), tensor.requires_grad, self.part_of(tensor))
+            return Held(tensor, internals.version(tensor), tensor.requires_grad, _shape(tensor), self.part_of(tensor))
         return result
 
     def begin(
@@ -89,6 +89,7 @@ class Tape:
             if not isinstance(tensor, Parameter):
                 self._bind(tensor, call, index)
                 call.requires_grad |= tensor.requires_grad
+        call.nodes_end = internals.next_node_number()
         call.is_scalar = isinstance(returned, Tensor) and returned.numel() == 1
         for operand in call.operands:
             if type(operand) is Held and type(operand.kept) is Tensor:
@@ -161,13 +162,19 @@ class Tape:
 
     def _bind(self, tensor: Tensor, call: Call, index: int) -> None:
         reference = weakref.ref(tensor, partial(self._results.pop, id(tensor)))
-        self._results[id(tensor)] = Result(call, index, reference, internals.version(tensor), tensor.requires_grad)
+        self._results[id(tensor)] = Result(
+            call, index, reference, internals.version(tensor), tensor.requires_grad, _shape(tensor)
+        )
 
     def _keep_only(self, wanted: Callable[[Result], bool]) -> None:
         for key, result in list(self._results.items()):
             if not wanted(result):
                 self._results.pop(key, None)
         self._loose_calls = self._loose_bytes = 0
+
+
+def _shape(tensor: Tensor) -> tuple[int, ...]:
+    return () if tensor.is_nested else tensor.shape
 
 
 def _first(base: Tensor, *_: Tensor) -> Tensor:

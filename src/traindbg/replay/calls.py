@@ -22,7 +22,10 @@ class Batch:
     indices: list[Any] | None  # As the sampler gave them; None where they are unknown.
     dataset: Any
     collate: Callable[..., Any]
-    has_workers: bool
+    workers: int
+    number: int  # Counts deliveries.
+    fingerprint: int | None = None
+    available: int | None = None  # The dataset's length.
 
 
 class BatchPart(NamedTuple):
@@ -37,6 +40,7 @@ class Held:
     kept: Tensor | weakref.ref[Tensor]
     version: int
     requires_grad: bool
+    shape: tuple[int, ...]
     part: BatchPart | None
     is_copy: bool = False  # Taken because the job was about to change the tensor in place.
 
@@ -54,6 +58,7 @@ class Result:
     original: weakref.ref[Tensor]
     version: int
     requires_grad: bool
+    shape: tuple[int, ...]
 
 
 Operand = Held | Result
@@ -87,6 +92,9 @@ class Call:
     requires_grad: bool = False
     is_scalar: bool = False
     backpropagated: bool = False
+    nodes_end: int = 0  # The autograd nodes that it made have lower numbers.
+    evaluates: Any = None  # For the probes: the model call under `no_grad` that its results come from.
+    picked: tuple[int, int] | None = None  # For the probes: how many rows an indexing gave, and their hash.
 
 
 @dataclass(eq=False, slots=True)

@@ -27,6 +27,7 @@ def op_name(raw: str) -> str:
     return _ALIASES.get(name, name).lower()
 
 
+@cache
 def node_op_name(node_name: str) -> str:
     """`torch::autograd::AccumulateGrad` gives `accumulate_grad`, and `LogSoftmaxBackward0` gives `log_softmax`."""
     bare = re.sub(r"Backward\d*$", "", node_name.rpartition("::")[2])

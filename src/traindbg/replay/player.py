@@ -141,7 +141,7 @@ class _Player:
         elif operand.call in self._results:
             value = self._results[operand.call][operand.index]
         else:
-            value = self._held_value(Held(operand.original, operand.version, operand.requires_grad, None))
+            value = self._held_value(Held(operand.original, operand.version, operand.requires_grad, operand.shape, None))
         return value
 
     def _held_value(self, held: Held) -> Tensor:

@@ -165,7 +165,7 @@ def _as_samples(script: Script, draw: _Draw, rows: list[int], may_read_dataset: 
     indices: list[int] | None = [draw.indices[row] for row in rows]
     if batch.collate is not default_collate and len(draw.indices) > 1:
         # Reading a dataset that only workers have read could open files that later workers then share.
-        indices = _match_rows(script, draw, batch, rows) if may_read_dataset or not batch.has_workers else None
+        indices = _match_rows(script, draw, batch, rows) if may_read_dataset or not batch.workers else None
     if indices is None:
         note = (
             f"It is in row {', '.join(map(str, rows))} of the batch, whose order is up to its collate function. "

@@ -11,18 +11,18 @@ class Description(NamedTuple):
 
 
 DIAGNOSES = {
-    "exploding": Description("The loss or the gradients grow by orders of magnitude.", {"factor": 1000, "steps": 5}),
+    "exploding": Description("The loss or the gradients grow by orders of magnitude.", {"factor": 100, "steps": 5}),
     "vanishing_gradient": Description(
-        "Early layers' gradients are orders of magnitude below later ones'.", {"ratio_lt": 1e-5, "steps": 20}
+        "Early layers' gradients are orders of magnitude below later ones'.", {"ratio_lt": 1e-4, "steps": 20}
     ),
     "dead_units": Description("Nearly all of a layer's units never fire.", {"share_ge": 0.9, "steps": 20}),
     "saturated_units": Description("Nearly all of a layer's units sit at a limit.", {"share_ge": 0.9, "steps": 20}),
     "no_gradient": Description("A trainable parameter takes part, and never gets a gradient.", {"steps": 20}),
     "not_in_optimizer": Description("A parameter gets gradients, and nothing updates it.", {"steps": 20}),
-    "weight_not_changing": Description("A parameter has gradients and is stepped, but does not move.", {"steps": 40}),
+    "weight_not_changing": Description("A parameter has gradients and is stepped, but does not move.", {"steps": 32}),
     "gradients_not_cleared": Description("A gradient that was applied is applied again.", {"steps": 3}),
     "bad_initialization": Description(
-        "A layer's units start identical and stay so, or its weights are far too large.", {"gain_gt": 8, "steps": 16}
+        "A layer's units start identical and stay so, or its weights are far too large.", {"gain_gt": 4, "steps": 16}
     ),
     "double_softmax": Description("Probabilities enter a loss that expects logits.", {"steps": 3}),
     "loss_broadcast": Description("Prediction and target are broadcast against each other.", {"steps": 3}),

@@ -1,0 +1,95 @@
+"""Follows gradients from one update to the next."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from types import FrameType
+
+from torch import Tensor
+
+from traindbg import torch_internals as internals
+from traindbg.capture.models import Weight
+from traindbg.capture.sheet import Number
+from traindbg.capture.weights import Named
+from traindbg.conditions.diagnoses import facts
+from traindbg.kernels.table import measure
+from traindbg.records import Fact
+from traindbg.replay.frames import Site, place_of, source_of
+
+
+@dataclass(slots=True)
+class _Applied:
+    weight: Weight
+    version: int
+    site: Site | None = None  # Of the backward pass that found it still there.
+    survived: bool = False
+
+
+class AppliedGradients:
+    """Sees whether gradients are cleared between an update and the backward pass that leads to the next."""
+
+    def __init__(self) -> None:
+        self._applied: dict[int, _Applied] = {}  # By the `id` of the gradient.
+
+    def applied(self, named: list[Named]) -> None:
+        for weight, tensor in named:
+            if type(tensor.grad) is Tensor:
+                self._applied[id(tensor.grad)] = _Applied(weight, internals.version(tensor.grad))
+
+    def backward_begins(self, site: Site | None) -> None:
+        for key, applied in list(self._applied.items()):
+            tensor = applied.weight.tensor
+            gradient = None if tensor is None else tensor.grad
+            # Whoever changed it since, by `zero_` or by a decay of their own, meant to.
+            is_same = gradient is not None and id(gradient) == key and internals.version(gradient) == applied.version
+            stats = measure(gradient) if gradient is not None and is_same else None  # `.data.zero_()` has no version.
+            if stats is not None and stats.rms > 0:
+                applied.site, applied.survived = site, True
+            else:
+                del self._applied[key]
+
+    def backward_ended(self) -> None:
+        for applied in self._applied.values():
+            tensor = applied.weight.tensor
+            if tensor is not None and tensor.grad is not None:
+                applied.version = internals.version(tensor.grad)
+
+    def applied_again(self, named: list[Named]) -> Fact | None:
+        if not self._applied:
+            return None
+        found = (self._applied.pop(id(tensor.grad), None) for _, tensor in named)
+        stale = [applied for applied in found if applied is not None and applied.survived]
+        if not stale:
+            return None
+        name, source = stale[0].weight.name, source_of(stale[0].site)
+        module = None if len(stale) == len(named) else name.module
+        return facts.detailed(facts.STALE_GRADIENTS, name.model, module, len(stale), of=len(named), source=source)
+
+
+class ScaledClipping:
+    """Sees a clip between a scaled backward pass and the unscaling."""
+
+    def __init__(self) -> None:
+        self._scale: Number | None = None
+        self._clip: tuple[str, float, Site | None] | None = None
+
+    def backward_ended(self, scale: Number | None) -> None:
+        self._scale = scale
+
+    def clipped(self, op: str, limit: object, caller: FrameType) -> None:
+        if self._scale is not None and isinstance(limit, (int, float)) and math.isfinite(limit):
+            self._clip = (op, limit, place_of(caller).site)
+
+    def unscaled(self) -> Fact | None:
+        """Only the scaler's own unscaling shows that the job had not done it by hand."""
+        scale, clip, self._scale, self._clip = self._scale, self._clip, None, None
+        if scale is None or clip is None:
+            return None
+        op, limit, site = clip
+        # A limit of the scale's own order was multiplied by it on purpose.
+        if float(scale) <= 1 or limit >= 0.05 * float(scale):
+            return None
+        return facts.detailed(
+            facts.CLIPPED_WHILE_SCALED, None, None, float(scale), op=op, limit=limit, source=source_of(site)
+        )

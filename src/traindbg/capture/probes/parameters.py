@@ -1,0 +1,86 @@
+"""Looks at who holds each parameter, and whether a layer's units differ."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from traindbg.capture.context import Context
+from traindbg.capture.models import Model, Weight
+from traindbg.capture.probes.layers import Reading
+from traindbg.capture.weights import Named, weights_of
+from traindbg.conditions.diagnoses import facts
+from traindbg.records import Fact, TensorName
+from traindbg.replay.frames import is_users
+from traindbg.replay.wording import dtype_name
+
+_ROUNDING = 1e-4  # Rows that are computed alike may still be rounded differently.
+
+
+class ParameterStates:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._recorded: dict[TensorName, dict[str, Any]] = {}
+        self._distinct: set[TensorName] = set()
+
+    def changes(self) -> Iterator[Fact]:
+        """To be called before an update, while the gradients are there."""
+        clock, rates, stepped = self._context.clock, {}, set()
+        for optimizer, suffix in clock.optimizers():
+            for number, group in enumerate(optimizer.param_groups):
+                for parameter in group["params"]:
+                    rates[id(parameter)] = f"learning_rate{suffix or ''}" + (f".{number}" if number else "")
+                    if suffix is not None:
+                        stepped.add(id(parameter))
+        for model in self._context.models:
+            root = model.root()
+            for weight, tensor in weights_of(model):
+                known = self._recorded.get(weight.name, {})
+                is_held = tensor.requires_grad and id(tensor) in rates
+                state = {
+                    "rate": rates[id(tensor)] if is_held else None,  # The scalar that is its learning rate.
+                    "stepped": is_held and id(tensor) in stepped,
+                    "gradient": tensor.requires_grad and (tensor.grad is not None or known.get("gradient", False)),
+                    "eval": root is not None and not root.training,
+                    "dtype": dtype_name(tensor.dtype),
+                    "library": known["library"] if known else _is_librarys(model, weight),
+                }
+                if state != known:
+                    self._recorded[weight.name] = state
+                    yield facts.detailed(facts.PARAMETER, model.name, weight.name.name, **state)
+
+    def identical_units(self, named: list[Named]) -> Iterator[Reading]:
+        for weight, tensor in named:
+            if weight.name in self._distinct or tensor.grad is None:
+                continue
+            module = weight.module() if weight.module else None
+            is_layer = isinstance(module, (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase))
+            if not is_layer or type(tensor) is not nn.Parameter or tensor.dim() < 2 or len(tensor) < 2:
+                self._distinct.add(weight.name)
+                continue
+            rows = tensor.detach()
+            spread = (rows.amax(0) - rows.amin(0)).amax()
+            yield torch.stack([spread, rows[0].abs().amax()]), self._judge_rows(weight.name, len(tensor))
+
+    def _judge_rows(self, name: TensorName, units: int) -> Callable[[Any], Fact | None]:
+        def fact(values: Any) -> Fact | None:
+            if values[0] <= _ROUNDING * values[1]:
+                return Fact(facts.IDENTICAL_UNITS, name.model, name.name, units)
+            self._distinct.add(name)
+            return None
+
+        return fact
+
+
+def _is_librarys(model: Model, weight: Weight) -> bool:
+    """Whether the code that decides to call it is a library's: the nearest module around it that is not torch's."""
+    parts = (weight.name.module or "").split(".")
+    paths = {".".join(parts[:end]) for end in range(len(parts) + 1)}
+    around = sorted(
+        (member for member in model.members.values() if member.path in paths), key=lambda each: len(each.path)
+    )
+    kinds = [kind for member in around if not (kind := type(member.module())).__module__.startswith("torch.")]
+    return bool(kinds) and not is_users(kinds[-1])

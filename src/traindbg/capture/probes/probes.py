@@ -1,0 +1,153 @@
+"""The one place through which the hooks call the probes, and which decides when they look."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from traindbg import torch_internals as internals
+from traindbg.capture.context import PROBES, Context
+from traindbg.capture.models import Member, Model
+from traindbg.capture.probes import batches, layers, modes
+from traindbg.capture.probes.gradients import AppliedGradients, ScaledClipping
+from traindbg.capture.probes.graph import LossGraph, Makers
+from traindbg.capture.probes.parameters import ParameterStates
+from traindbg.capture.sheet import Number
+from traindbg.capture.weights import Named
+from traindbg.conditions.diagnoses import facts
+from traindbg.records import Fact
+from traindbg.replay.calls import Batch, Call, Pass, calls_of
+
+BATCH_STEPS = 128  # Batches are told apart in a job's first steps only.
+_GRAPH_EVERY = 8  # Inspections, once a job is under way and its loss has looked sound.
+_EARLY_INSPECTIONS = 24
+
+
+def is_inspected(step: int) -> bool:
+    return step < 8 or step % (4 if step < 64 else 16) == 0
+
+
+class Probes:
+    """Each method is guarded: a failure here turns off the evidence for diagnoses, and nothing else."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.inspecting = True
+        self._inspections = 0
+        self._reads_graph = True
+        self._saw_mistake = False
+        self._seen: set[Member] = set()
+        self._fed: set[Model] = set()  # Whose first layer has had its data in this step.
+        self._makers: Makers = {}
+        self._feeds: dict[tuple[str, str], str] = {}
+        self._readings: list[layers.Reading] = []
+        self._states = ParameterStates(context)
+        self._gradients = AppliedGradients()
+        self._clipping = ScaledClipping()
+        self._evaluations = modes.Evaluations()
+        self._losses = batches.UnusualLosses()
+        self._has_evaluated = False
+
+        guarded = context.scope.guarded
+        self.module_returned = guarded(PROBES, self._module_returned)
+        self.model_returned = guarded(PROBES, self._model_returned)
+        self.op_returned = guarded(PROBES, self._op_returned)
+        self.batch_delivered = guarded(PROBES, self._batch_delivered)
+        self.backward_begins = guarded(PROBES, self._backward_begins)
+        self.backward_ended = guarded(PROBES, self._backward_ended)
+        self.clipped = guarded(PROBES, self._clipping.clipped)
+        self.unscaled = guarded(PROBES, lambda: self._record([self._clipping.unscaled()]))
+        self.before_update = guarded(PROBES, self._before_update)
+        self.after_update = guarded(PROBES, self._after_update)
+        self.finish = guarded(PROBES, self._record_evaluations)
+        context.models.on_member = guarded(PROBES, lambda member, module: self._record(layers.describe(member, module)))
+        context.clock.on_next_step.append(guarded(PROBES, self._next_step))
+
+    def _next_step(self) -> None:
+        if self.inspecting:
+            self._seen, self._fed, self._makers, self._readings = set(), set(), {}, []
+        self.inspecting = self._context.clock.is_sampled(is_inspected)
+        self._inspections += self.inspecting
+        is_due = self._inspections < _EARLY_INSPECTIONS or self._inspections % _GRAPH_EVERY == 0
+        self._reads_graph = self.inspecting and (is_due or self._saw_mistake)
+
+    def _module_returned(self, member: Member, args: tuple[Any, ...], output: Any) -> None:
+        """On inspected steps. Only a module's first call with gradients is measured."""
+        module, scope = member.module(), self._context.scope
+        output = output[0] if type(output) is tuple and output else output
+        if module is None or not (layers.is_plain(output) and output.requires_grad):
+            return
+        with internals.isolated():
+            if self._reads_graph and (node := internals.node_of(output)) is not None:
+                self._makers.setdefault(id(node), (node, member))
+            if member in self._seen:
+                return
+            self._seen.add(member)
+            values, feeds = output.detach(), self._feeds.get((member.model.name, member.path))
+            found = [layers.silent_units(member, module, values), layers.saturation(member, module, values, feeds)]
+            if member.model not in self._fed and vars(module).get(internals.PARAMETERS):
+                self._fed.add(member.model)
+                found.append(layers.input_scale(member, module, args, scope.call.place.site if scope.call else None))
+        self._readings += filter(None, found)
+
+    def _model_returned(self, member: Member, module: nn.Module, call: Call, output: Any) -> None:
+        if call.requires_grad:
+            if self.inspecting and member.model.weights and len(self._context.sheet.facts) < 4096:
+                self._record([modes.training_mode(member, module, call)])
+        elif not member.model.weights:
+            self._evaluations.call_ended(call, output)
+        elif not call.grad_enabled and self._context.clock.driver != "calls":
+            self._has_evaluated = True
+            self._evaluations.model_called(member, module, call)
+
+    def _op_returned(self, call: Call, args: tuple[Any, ...], result: Any) -> None:
+        """For ops without gradients."""
+        if self._has_evaluated:
+            self._evaluations.call_ended(call, result)
+        if call.name == "index" and self._context.clock.step < BATCH_STEPS and torch.is_grad_enabled():
+            with internals.isolated():
+                batches.note_pick(call, args, result)
+
+    def _batch_delivered(self, batch: Batch, tensors: list[Tensor]) -> None:
+        if self._context.clock.step < BATCH_STEPS:
+            with internals.isolated():
+                batches.identify(batch, tensors)
+
+    def _backward_begins(self, backward: Pass, roots: Sequence[Tensor]) -> None:
+        self._gradients.backward_begins(backward.place.site)
+        if self._context.clock.step < BATCH_STEPS and len(self._context.sheet.facts) < 4096:
+            self._record([batches.trained_batch(backward)])
+        if self._reads_graph:
+            graph = LossGraph(roots, calls_of(backward), self._makers)
+            self._feeds |= {(member.model.name, member.path): op for member, op in graph.feeders().items()}
+            mistakes = list(graph.mistakes())
+            self._saw_mistake = bool(mistakes)
+            self._record(mistakes[:8])
+
+    def _backward_ended(self, scale: Number | None) -> None:
+        self._gradients.backward_ended()
+        self._clipping.backward_ended(scale)
+        self._makers = {}
+
+    def _before_update(self, named: list[Named], passes: list[Pass]) -> None:
+        self._record([self._gradients.applied_again(named), *self._losses.samples(passes)])
+        self._record_evaluations()
+        if self.inspecting:
+            with internals.isolated():
+                readings, self._readings = [*self._readings, *self._states.identical_units(named)], []
+                self._record([Fact(facts.INSPECTED), *self._states.changes(), *layers.read(readings)])
+
+    def _after_update(self, named: list[Named]) -> None:
+        if self.inspecting:
+            self._gradients.applied(named)
+
+    def _record_evaluations(self) -> None:
+        if self._has_evaluated:
+            self._has_evaluated = False
+            self._record(self._evaluations.take())
+
+    def _record(self, found: Iterable[Fact | None]) -> None:
+        self._context.sheet.facts += filter(None, found)
