@@ -133,3 +133,31 @@ def test_a_users_condition_that_raises_turns_off_alone(folder, monkeypatch, acti
     assert [hit.step for hit in hits_of(outcome)] == [2] and outcome.halted == (action == "halt")
     [gap] = outcome.run.gaps
     assert "broken" in gap.part and "median" in gap.reason
+
+
+def dead_layer():
+    model = mlp(nn.ReLU())
+    nn.init.constant_(model[0].bias, -50)
+    train(model, batches(80))
+
+
+def test_the_recommended_set_finds_activations_by_their_kind(folder):
+    outcome = watched(dead_layer, folder, watches=["recommended"])
+    assert [hit.module for hit in hits_of(outcome) if "activation_range" in hit.message] == ["1"]
+
+
+def test_check_runs_a_diagnosis_again_with_other_parameters(folder):
+    run = watched(dead_layer, folder).run
+    assert [hit["condition"] for hit in recheck(run, ["dead_units"]).hit_documents()] == ["dead_units"]
+    assert not recheck(run, ["dead_units steps=1000"]).findings
+
+
+def test_remarks_are_only_counted_when_the_job_ends(folder, capfd):
+    def job():
+        model = mlp()
+        model.mask = nn.Parameter(torch.tensor([-torch.inf]), requires_grad=False)
+        train(model, batches(3))
+
+    watched(job, folder, watches=["weight_too_large max_gt=9"])
+    verdict, _ = capfd.readouterr().err.splitlines()
+    assert "no problems found (1 remark)" in verdict

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from traindbg.conditions.diagnoses.catalogue import DIAGNOSES
 from traindbg.conditions.formulas import Error, OwnConditionError
 from traindbg.conditions.judging import Hits, Judge
 from traindbg.conditions.measurements import OPERATOR_OVERFLOW, measurement_for
+from traindbg.conditions.near_names import either
 from traindbg.conditions.selection import ACTIVATION_FACT, Activations, unmatched
 from traindbg.conditions.tally import Tally
 from traindbg.conditions.watches import Watch, parse_watches, tuning_of
@@ -75,7 +75,7 @@ def recheck(run: Run, texts: Sequence[str]) -> Recheck:
     for outcome in result.outcomes:
         _add_caveats(result, outcome, name_rank=len(run.parts) > 1)
     for part in run.parts if tuning else ():
-        result.diagnosed += _diagnose(run, part, tuning)
+        _add_diagnoses(result, _diagnose(run, part, tuning), tuning)
     result.is_complete &= not run.gaps
     return result
 
@@ -140,10 +140,25 @@ def _diagnose(run: Run, part: Part, tuning: dict[str, dict[str, float]]) -> list
 
     if not (part.status.tables.get("stats") and part.status.tables.get("facts")):
         raise TraindbgError(f"The record of rank {part.status.rank} lacks the rows and facts that diagnoses need.")
-    doctor = Doctor(tuning, DIAGNOSES.keys() - tuning.keys())
+
+    def refuse(kind: str, step: int, error: Exception) -> None:
+        if kind in tuning:
+            raise TraindbgError(f"The diagnosis {kind} failed at step {step}: {type(error).__name__}: {error}")
+
+    doctor = Doctor(tuning, (), refuse)
     doctor.feed(read_rows(run, part))
     doctor.finish()
-    return [replace(finding, rank=part.status.rank) for finding in doctor.findings if finding.kind in tuning]
+    return [replace(finding, rank=part.status.rank) for finding in doctor.findings]
+
+
+def _add_diagnoses(result: Recheck, findings: list[Finding], asked: Collection[str]) -> None:
+    result.diagnosed += [finding for finding in findings if finding.kind in asked]
+    silent = [kind for kind in asked if all(finding.kind != kind for finding in findings)]
+    # A cause tells of what it explains in its notes.
+    causes = [finding.kind for finding in findings if finding.severity != "info" and finding.notes]
+    if silent and causes:
+        result.caveats.append(f"A cause hides its consequences, so {either(causes)} may be hiding {either(silent)}.")
+        result.is_complete = False
 
 
 def _hit_documents(outcome: Outcome, tensors: Tensors) -> Iterator[dict[str, Any]]:

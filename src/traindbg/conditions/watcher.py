@@ -86,7 +86,7 @@ class Watcher:
         earlier, self._doubts = self._doubts, {}
         self._doubted_with = len(self._tensors.names)
         for text, reasons in unmatched(self._watches, self._tensors.names.values(), self._activations).items():
-            message = f"The watch `{text}` names what has not been seen{' yet' * (severity == 'info')}. {reasons}"
+            message = f"In the watch `{text}`{', so far' * (severity == 'info')}: {reasons}"
             finding = Finding(f"unmatched:{text}", "watch_unmatched", severity, 0, message)
             self._doubts[finding.key] = finding
             self._writer.add_finding(finding)

@@ -26,8 +26,7 @@ def read_trend(run: Run, part: Part, finding: Finding) -> list[Series]:
     if finding.step < 1:
         return []
     steps = range(max(0, finding.step - STEPS_SHOWN + 1), finding.step + 1)
-    scalars = run.table("scalars", steps=steps, names=_SCALARS, parts=[part], columns=["name", "step", "value"])
-    points = list(zip(*scalars.to_pydict().values(), strict=True))
+    points = run.few_rows("scalars", part, steps=steps, names=_SCALARS, columns=["name", "step", "value"])
     trend = [_series(name, name, points, _mean) for name in _SCALARS]
     if finding.trend:
         points = list(_magnitudes(run, part, finding, steps))
@@ -58,8 +57,8 @@ def sparkline(values: Iterable[float | None], levels: str) -> str:
 
 
 def _magnitudes(run: Run, part: Part, finding: Finding, steps: range) -> Iterator[tuple[str, int, float]]:
-    rows = run.table("stats", steps=steps, names=finding.trend, parts=[part], columns=_STATS_COLUMNS)
-    for step, model, name, nan, pos_inf, neg_inf, low, high in zip(*rows.to_pydict().values(), strict=True):
+    rows = run.few_rows("stats", part, steps=steps, names=finding.trend, columns=_STATS_COLUMNS)
+    for step, model, name, nan, pos_inf, neg_inf, low, high in rows:
         if finding.model not in (None, model):
             continue
         if nan or pos_inf or neg_inf:

@@ -6,9 +6,9 @@ import json
 import os
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from traindbg.errors import TraindbgError
 from traindbg.records import Finding, Gap, RunState
@@ -106,6 +106,15 @@ class Run:
             return read_segment(path, segment, table, steps=steps, names=names, columns=columns)
 
         return concatenate(self.map_segments(table, read, steps=steps, parts=parts), table, columns)
+
+    def few_rows(
+        self, table: str, part: Part, *, steps: range, names: Collection[str], columns: list[str]
+    ) -> list[tuple[Any, ...]]:
+        """Like `table` for a handful of rows, with less to import."""
+        from traindbg.store.scan import read_few
+
+        read = partial(read_few, steps=steps, names=names, columns=columns)
+        return [row for rows in self.map_segments(table, read, steps=steps, parts=[part]) for row in rows]
 
     def map_segments(
         self,

@@ -61,7 +61,8 @@ class RecordedBlocks:
     def _numbers(self, columns: Columns) -> NDArray[np.intp]:
         models, model_codes = arrays.read_codes(columns("model"))
         names, name_codes = arrays.read_codes(columns("name"))
-        pairs = model_codes.astype(np.intp) * len(names) + name_codes
+        pairs = np.multiply(model_codes, len(names), dtype=np.intp)
+        pairs += name_codes
         numbers = np.bincount(pairs)
         for pair in np.flatnonzero(numbers).tolist():
             numbers[pair] = self._tensors.number(models[pair // len(names)], names[pair % len(names)])

@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from traindbg.store import arrays
@@ -28,6 +28,8 @@ def read_segment(
     columns: list[str] | None = None,
 ) -> pa.Table:
     """The chosen rows of one file. Raises `OSError` or `ValueError` if it is damaged."""
+    import pyarrow.compute as pc  # Slow to import, and `report` and `check` do without it.
+
     schema = _chosen_schema(table, columns)
     try:
         with _open_file(path, segment) as read:
@@ -40,6 +42,17 @@ def read_segment(
         return rows.select(schema.names).cast(schema)
     except (pa.ArrowException, KeyError) as error:
         raise ValueError(str(error)) from error
+
+
+def read_few(
+    path: Path, segment: Segment, *, steps: range, names: Collection[str], columns: list[str]
+) -> list[tuple[Any, ...]]:
+    """Like `read_segment`, as Python's own values."""
+    with open_columns(path, segment) as column:
+        step = arrays.read_numbers(column("step"), np.int64, 0)
+        words, codes = arrays.read_codes(column("name"))
+        chosen = np.array([word in names for word in words])[codes] & (step >= steps.start) & (step < steps.stop)
+        return [tuple(column(name)[row].as_py() for name in columns) for row in np.flatnonzero(chosen).tolist()]
 
 
 def concatenate(pieces: list[pa.Table], table: str, columns: list[str] | None = None) -> pa.Table:
