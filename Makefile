@@ -4,10 +4,12 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 HALTED_STATUS := 3
+DEVICE ?= cuda
+GPU_FIGURES ?= $(or $(OUT),build)/gpu-figures.json
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu-check
 
 # The demo has a planted fault, so it succeeds only when traindbg halts it.
 demo: $(INSTALLED)
@@ -25,6 +27,13 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/kernel.py
 	$(BIN)/python benchmarks/memory.py
+
+# Installs nothing, as a borrowed GPU machine may have no network. A failed test does not cost the figures.
+gpu-check: export PYTHONPATH := $(CURDIR)/src
+gpu-check: export GPU_CHECK_DEVICE := $(DEVICE)
+gpu-check:
+	timeout 150 $(PYTHON) -m unittest discover --start-directory tests/cuda --verbose; tests=$$?; \
+	timeout 320 $(PYTHON) benchmarks/gpu.py --device $(DEVICE) --out $(GPU_FIGURES) && exit $$tests
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -15,7 +15,16 @@ from numpy.typing import NDArray
 
 from traindbg.records import Stats
 
-quick = settings(max_examples=40, derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
+from .simulated_gpu import IS_INTERPRETED
+
+# Triton's interpreter takes tens of milliseconds a launch.
+quick = settings(
+    max_examples=6 if IS_INTERPRETED else 40,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=HealthCheck,
+)
 
 FLOATS = ["float32", "bfloat16", "float16", "float64"]
 OTHERS = ["float8_e4m3fn", "float8_e5m2", "complex64", "complex128", "bool", "uint8", "int8", "int32", "int64"]
@@ -87,6 +96,8 @@ def hard_values(draw: st.DrawFn, name: str, count: int) -> NDArray[Any]:
 
 # Around the kernel's vectors, blocks and parts.
 lengths = st.integers(0, 70) | st.sampled_from([2047, 2048, 2049, 5000, 32_767, 32_769, 140_001])
+if IS_INTERPRETED:
+    lengths = st.sampled_from([4097, 1, 70, 2048, 8300])
 
 
 @st.composite

@@ -65,6 +65,16 @@ def contents_of(tensor: Tensor) -> Contents:
     return Contents(contents_of(values).pieces, missing * 2 if tensor.is_complex() else missing)
 
 
+def device_of(tensor: Tensor) -> torch.device:
+    """Where the values are. It runs no op, and takes no fake tensor's word for a device that may not exist."""
+    tensor = local_shard(tensor)
+    if tensor.is_nested and tensor.layout == torch.jagged:
+        return device_of(jagged_parts(tensor)[0])
+    if _overrides_dispatch(tensor):
+        raise UnreadableError
+    return tensor.device
+
+
 def _overrides_dispatch(tensor: Tensor) -> bool:
     """Fake tensors and wrapper subclasses do: what their storage holds, if anything, is their own business."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__

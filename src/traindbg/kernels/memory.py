@@ -7,6 +7,8 @@ from torch import Tensor
 
 from traindbg.kernels.layout import simplify
 
+Span = tuple[int, int, int]  # An address, a size in bytes that is not zero, and a kernel's number for the format.
+
 _NOWHERE = 0, 0, 1
 
 

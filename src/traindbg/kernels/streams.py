@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 
 @cache
@@ -39,3 +40,12 @@ def is_capturing(device: torch.device) -> bool:
         return False
     with api.device(device):
         return bool(ask())
+
+
+def pinned_like(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """By way of pinned memory, as a copy from any other may wait for the stream."""
+    return pinned_like(tensor).copy_(tensor).to(device, non_blocking=True)

@@ -20,7 +20,7 @@ from traindbg.kernels.memory import dense_memory
 from traindbg.kernels.merging import EMPTY, finite_count
 from traindbg.kernels.pending import COLUMNS, ROW_BYTES, PendingRow
 from traindbg.kernels.transfers import LateRows as LateRows
-from traindbg.kernels.transfers import Waiter
+from traindbg.kernels.transfers import Waiter, fetch_now
 from traindbg.records import COUNT, NAN, NEG_INF, ZEROS, Stats
 from traindbg.torch_internals import isolated, without_torch_function
 
@@ -78,6 +78,11 @@ class StatsTable:
         """How many tensors got no row because a CUDA graph was being captured."""
         return self._devices.skipped_in_graphs
 
+    @property
+    def fallbacks(self) -> dict[str, str]:
+        """For each device, such as "cuda:0", that takes the portable path: why it can't use the Triton kernel."""
+        return self._devices.fallbacks
+
     def rows_arrive_late(self, tensor: Tensor) -> bool:
         """Whether reading this tensor's row would take a wait."""
         with without_torch_function():
@@ -93,7 +98,7 @@ class StatsTable:
         scan = self._scan
         if not (scan and tensor.is_cpu):
             with self._lock:
-                return self._append_pending(tensor, self._devices.launch([tensor])[0])
+                return self._append_pending(tensor, self._devices.launch_one(tensor))
         kind = type(tensor)
         if kind is not Tensor and kind is not Parameter:
             return self._add_from_cpu(tensor, scan)
@@ -277,7 +282,7 @@ class StatsTable:
         if row is None:
             return False
         if not self._late and tensor.is_cpu:  # From the portable path, and no device is there to wait for.
-            return self._append(Stats._make(LateRows(np.zeros((1, COLUMNS)), {0: row}, Waiter()).result()[0].tolist()))
+            return self._append(Stats._make(fetch_now([row])[0].tolist()))
         # It makes no room, which would move the rows from under a thread that is scanning into one.
         self._pending[self._claim_row()] = row
         return True

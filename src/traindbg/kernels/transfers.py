@@ -46,7 +46,7 @@ class Transfer:
             for stream in {run.block.stream for run in self.runs}:
                 side.wait_stream(stream)
             summary = self._summarise(self.runs)
-            pinned = pinned_like(summary).copy_(summary, non_blocking=True)
+            pinned = streams.pinned_like(summary).copy_(summary, non_blocking=True)
             event = self.api.Event()
             event.record(side)
         self._copy = pinned, event
@@ -57,10 +57,6 @@ class Transfer:
             copy = self._copy[0] if self._copy else self._summarise(self.runs).cpu()
             self.values, self._copy = copy.numpy().astype(np.float64), None
         return self.values
-
-
-def pinned_like(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
 
 
 class Waiter:
@@ -95,6 +91,12 @@ class Waiter:
         """None while a graph is being captured."""
         fetched = self.wait_for(transfers)
         return None if fetched is None else finish(rows, zip([each.runs for each in transfers], fetched, strict=True))
+
+
+def fetch_now(rows: Sequence[PendingRow]) -> Lines:
+    """Waits, and counts for no table."""
+    transfers = [Transfer(*each, gather) for each in runs_by_device(rows).items()]
+    return finish(rows, [(transfer.runs, transfer.wait()) for transfer in transfers])
 
 
 class LateRows:
