@@ -141,6 +141,7 @@ class Finding:
     notes: list[str] = field(default_factory=list)  # Whole sentences: the consequence, and caveats.
     trend: list[str] = field(default_factory=list)  # Tensors of `model` whose history is worth showing.
     saved: dict[str, str] = field(default_factory=dict)  # What was saved, to its path inside the run folder.
+    doubt: int = 0  # Above 0, the fault may have come from another rank. Of several ranks' findings, the least is kept.
 
 
 @dataclass(frozen=True)
@@ -158,5 +159,6 @@ class Options:
 
     on_fault: OnFault = "halt"
     pdb: bool = False
+    record_every: int = 1  # Other steps are checked for non-finite values, and keep only their scalars.
     watches: tuple[str, ...] = ()  # Plain text, so that they can travel to child processes.
     ignore: tuple[str, ...] = ()  # Kinds of diagnosis to keep quiet about.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -281,3 +283,102 @@ def spawn_index(target: object, arguments: tuple[Any, ...]) -> int | None:
     """The index that `torch.multiprocessing.spawn` gives to the process with this target."""
     is_spawned = target is not None and target is getattr(sys.modules.get("torch.multiprocessing.spawn"), "_wrap", None)
     return int(arguments[1]) if is_spawned else None
+
+
+# Ranks
+
+# `init_process_group` and `destroy_process_group` both call this function of their module.
+SET_DEFAULT_GROUP = "_update_default_pg"
+_AVERAGING_HOOKS = ("default_hooks", "powerSGD_hook", "mixed_precision_hooks", "optimizer_overlap_hooks")
+
+
+def default_store() -> tuple[Any, bool]:
+    """The default group's store, and whether it still answers once rank 0 has exited."""
+    store = inner = torch.distributed.distributed_c10d._get_default_store()
+    while isinstance(inner, torch.distributed.PrefixStore):
+        inner = inner.underlying_store
+    agent_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    return store, agent_serves or isinstance(inner, torch.distributed.FileStore)
+
+
+def keeps_replicas_equal(wrapper: Any) -> bool:
+    """False for DDP under local SGD of any kind, and with uneven inputs, where ranks count steps differently."""
+    hooks = [getattr(getattr(hook, "func", hook), "__module__", "") for hook, _ in getattr(wrapper, "_comm_hooks", ())]
+    is_synced = wrapper.require_backward_grad_sync and wrapper.require_forward_param_sync
+    return is_synced and not wrapper._join_config.enable and all(name.endswith(_AVERAGING_HOOKS) for name in hooks)
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def mesh_ranks(dtensor: Any) -> list[int]:
+    with hidden():
+        return list(dtensor.device_mesh.mesh.flatten().tolist())
+
+
+def sharded_bytes(dtensor: Any) -> int:
+    """On all of its ranks together."""
+    mesh, placements = dtensor.device_mesh, dtensor.placements
+    copies = math.prod(mesh.size(dim) for dim, placement in enumerate(placements) if placement.is_replicate())
+    return int(dtensor.numel() * dtensor.itemsize * copies)
+
+
+def shard_offset(dtensor: Any) -> list[int]:
+    """Where this rank's shard starts within the whole. Asks no other rank."""
+    locate = sys.modules["torch.distributed.tensor._utils"].compute_local_shape_and_global_offset
+    with hidden():
+        return [int(start) for start in locate(dtensor.shape, dtensor.device_mesh, dtensor.placements)[1]]
+
+
+def _fsdp_state(module: nn.Module) -> Any:
+    return module._get_fsdp_state() if hasattr(type(module), "_get_fsdp_state") else None  # type: ignore[operator]
+
+
+def class_name(module: nn.Module) -> str:
+    """`fully_shard` gives a module a new class, whose last base is the user's."""
+    kind = type(module)
+    is_made = kind.__module__.startswith("torch.distributed") and hasattr(kind, "_get_fsdp_state")
+    return (kind.__bases__[-1] if is_made else kind).__name__
+
+
+def fsdp_ranks(root: nn.Module | None) -> list[int]:
+    """The ranks among which `fully_shard` averages this model's gradients; none if it does not."""
+    for state in filter(None, map(_fsdp_state, () if root is None else root.modules())):
+        groups = getattr(state, "_fsdp_param_groups", None)
+        for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
+            with hidden():
+                return list(group.mesh_info.mesh.mesh.flatten().tolist())
+    return []
+
+
+def fsdp_compute_dtypes(root: nn.Module | None) -> dict[int, torch.dtype]:
+    """What mixed precision casts each parameter to, by its `id`. The innermost `fully_shard` decides."""
+    dtypes = {}
+    for module in () if root is None else root.modules():
+        if (state := _fsdp_state(module)) is not None:
+            floating = (parameter for parameter in module.parameters() if parameter.is_floating_point())
+            dtypes |= {id(parameter): state._mp_policy.param_dtype or parameter.dtype for parameter in floating}
+    return dtypes
+
+
+def is_parallelism_hook(hook: object) -> bool:
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("torch.distributed.")
+
+
+def casts_of_hook(module: nn.Module, table: str, hook: object) -> Callable[..., Any] | None:
+    """What is left of a parallelism hook without its communication: FSDP's mixed precision."""
+    state = _fsdp_state(module)
+    if state is None or ".fsdp." not in getattr(hook, "__module__", ""):
+        return None
+    policy = state._mp_policy
+
+    def cast(values: Any, dtype: torch.dtype | None) -> Any:
+        def convert(tensor: Tensor) -> Tensor:
+            return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+        return values if dtype is None else torch.utils._pytree.tree_map_only(Tensor, convert, values)
+
+    if table == "_forward_pre_hooks":
+        return lambda _, args, kwargs: cast((args, kwargs), policy.param_dtype if policy.cast_forward_inputs else None)
+    return lambda _, args, output: cast(output, policy.output_dtype)

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import NoReturn
 
-from traindbg.errors import HALTED_STATUS
-from traindbg.launch.exiting import flush_streams, report_ending, wait_for_threads_and_atexit
+from traindbg.errors import HALTED_STATUS, Halt
+from traindbg.launch.children import follow_children, leave_inherited_run, never_trains
+from traindbg.launch.exiting import report_ending, wait_for_threads_and_atexit
 from traindbg.launch.job import Job
 from traindbg.launch.shadowing import Shadowing
 from traindbg.launch.target import Target
 from traindbg.records import Options
 
+# What torchrun, `mp.spawn` and `subprocess` raise when a child exits with an error.
+_CHILD_FAILED = ("ChildFailedError", "ProcessExitedException", "CalledProcessError")
+
 
 def run_and_exit(target: Target, out: Path | None, options: Options) -> NoReturn:
+    leave_inherited_run()
     target.become_main()
     if not target.exists():
         raise report_ending(_execute(target))  # Python's own message, and no run folder.
@@ -23,14 +27,17 @@ def run_and_exit(target: Target, out: Path | None, options: Options) -> NoReturn
     shadowing.step_aside()
     with shadowing.libraries_first():
         job = Job(out, target.command, options, shadowing.libraries_first)
-    job.on_stuck = lambda: _end_stuck_job(job)
-    job.start()
+        follow_children(job.folder, options)
+    job.on_stuck = job.end_at_once
+    job.start(with_hooks=not never_trains(target.command))
 
     error = _execute(target)
+    if type(error).__name__ in _CHILD_FAILED and job.any_rank_halted:
+        error = Halt()  # The launcher's traceback would only bury the report.
     ending = report_ending(error)
     wait_for_threads_and_atexit()
     job.close(error)
-    raise SystemExit(HALTED_STATUS) if job.halted else ending
+    raise SystemExit(HALTED_STATUS) if job.any_rank_halted else ending
 
 
 def _execute(target: Target) -> BaseException | None:
@@ -39,13 +46,3 @@ def _execute(target: Target) -> BaseException | None:
     except BaseException as error:
         return error
     return None
-
-
-def _end_stuck_job(job: Job) -> NoReturn:
-    """Ends a script that swallows every halt."""
-    try:
-        flush_streams()
-        job.close(None)
-        flush_streams()
-    finally:
-        os._exit(HALTED_STATUS)

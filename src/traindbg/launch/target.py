@@ -24,6 +24,8 @@ def find_target(words: list[str]) -> Target:
     if words[0] == "-m":
         return Module(words)
     argv = words[1:] if words[0] == "--" else words
+    if not os.path.lexists(argv[0]) and (program := _installed_program(argv[0])) is not None:
+        return Script([program, *argv[1:]])
     return Bundle(argv) if _can_import_from(_absolute(argv[0])) else Script(argv)
 
 
@@ -114,6 +116,22 @@ class Bundle(Target):
 
     def execute(self) -> None:
         _run_as_main("__main__", set_argv=False)
+
+
+def _installed_program(name: str) -> str | None:
+    """A command such as `torchrun`. This environment's own comes first: one on PATH may be a shell shim."""
+    if os.sep in name:
+        return None
+    for folder in (os.path.dirname(sys.executable), *os.get_exec_path()):
+        path = os.path.join(folder, name)
+        if os.path.isfile(path) and os.access(path, os.X_OK | os.R_OK):
+            with open(path, "rb") as stream:
+                first, second = stream.readline(1024), stream.readline(1024)
+            # For a long path, pip writes a header that is both shell and Python.
+            if first.startswith(b"#!") and (b"python" in first or second.startswith(b"'''exec'")):
+                return path
+            raise TraindbgError(f"{path} is not a Python program. Put `traindbg run` in the place of `python`.")
+    return None
 
 
 def _run_as_main(name: str, *, set_argv: bool) -> None:

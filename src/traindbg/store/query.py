@@ -23,6 +23,7 @@ from traindbg.store.part import Segment
 from traindbg.store.reader import Run
 from traindbg.store.scan import concatenate, read_segment
 from traindbg.store.schemas import SCHEMAS
+from traindbg.store.shards import WHOLE_WEIGHTS_VIEW
 
 _FINDING_COLUMNS = {
     "kind": "VARCHAR",
@@ -108,6 +109,7 @@ def _connect(run: Run) -> Iterator[duckdb.DuckDBPyConnection]:
     ):
         connection.execute("SET enable_progress_bar = false")
         files = [file for table in SCHEMAS for file in _create_view(connection, run, table)]
+        connection.execute(WHOLE_WEIGHTS_VIEW)
         findings = [finding_document(finding) for finding in run.findings]
         connection.execute(f"CREATE TABLE findings AS SELECT {_findings_from_json(findings)}")
         connection.execute(f"SET allowed_paths = {_sql_list(files)}")

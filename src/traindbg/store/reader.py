@@ -17,6 +17,8 @@ from traindbg.store.files import reason_of
 from traindbg.store.folder import read_command
 from traindbg.store.liveness import is_alive
 from traindbg.store.part import FINDINGS_FILE, PART_NAME, STATUS_FILE, PartStatus, Segment
+from traindbg.store.replicas import compare_replicas
+from traindbg.store.victims import without_victims
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -31,6 +33,9 @@ _STATE_ORDER: tuple[RunState, ...] = ("running", "halted", "failed", "killed", "
 class Part:
     path: Path
     status: PartStatus
+
+    def ran_with(self, other: Part) -> bool:
+        return self.status.started <= other.status.updated and other.status.started <= self.status.updated
 
 
 class Run:
@@ -79,7 +84,7 @@ class Run:
                     found += [(part, each) for each in from_document(list[Finding], json.loads(path.read_bytes()))]
             except (OSError, ValueError) as error:
                 self._note_damage(path, error)
-        return found
+        return found if len(self.parts) < 2 else [*without_victims(found), *compare_replicas(self)]
 
     @property
     def gaps(self) -> list[Gap]:

@@ -104,6 +104,10 @@ class RunWriter:
             self._publish("running", 0)
 
     @property
+    def part(self) -> Path:
+        return self._part
+
+    @property
     def findings(self) -> list[Finding]:
         return list(self._findings.values())
 
