@@ -173,6 +173,11 @@ def never_compiled(function: Function, *, nor_its_callees: bool) -> Function:
     return function
 
 
+def break_graph() -> None:
+    """To be called while Dynamo is tracing."""
+    torch._dynamo.graph_break()
+
+
 @contextmanager
 def run_eagerly() -> Iterator[None]:
     """Makes compiled code run as it was written, also when called from within compiled code."""

@@ -1,7 +1,7 @@
 """Steps are counted as the contract says."""
 
 import torch
-from watching import batches, mlp, train, watched
+from watching import batches, log_first, mlp, place, train, watched
 
 
 def update(model, optimizer, x):
@@ -113,3 +113,10 @@ def test_scalars(folder):
     for name in ("loss", "grad_norm", "learning_rate"):
         recorded = [row["value"] for row in outcome.rows(name, "scalars")]
         torch.testing.assert_close(recorded, [step[name] for step in outcome.result], rtol=1e-5, atol=0)
+
+
+def test_recording_every_nth_step_still_checks_each(folder):
+    outcome = watched(lambda: train(log_first(), batches(12, 10)), folder, record_every=4)
+    assert outcome.steps_of("0:output") == [0, 4, 8]
+    assert outcome.steps_of("loss", "scalars") == list(range(11))
+    assert (outcome.fault.step, *place(outcome.fault)) == (10, "forward", "log", "0")

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from .common import Net, adam, batches, cnn, digits, fault, fit, images, mlp, params
+from .common import Net, adam, batches, cnn, digits, fault, fit, images, mlp, params, token_loss, tokens
 
 
 @fault(
@@ -167,3 +167,18 @@ def one_of_two_unscaled(fixed):
             scaler.step(optimizer)
         scaler.update()
     return model
+
+
+@fault("no_gradient", modules=("pooler",), parameters=params("pooler"))
+def unused_pooler(fixed):
+    """A trainable pooler is computed and returned, and never enters the loss."""
+
+    def forward(m, x):
+        hidden = F.gelu(m.mix(m.embed(x)))
+        return m.head(hidden), m.pooler(hidden[:, 0]).tanh()
+
+    model = Net(
+        forward, embed=nn.Embedding(20, 16), mix=nn.Linear(16, 16), head=nn.Linear(16, 20), pooler=nn.Linear(16, 16)
+    )
+    model.pooler.requires_grad_(not fixed)
+    return fit(model, batches(tokens()), loss=lambda outputs, y: token_loss(outputs[0], y))

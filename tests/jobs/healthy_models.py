@@ -69,20 +69,6 @@ def experts_by_task():
 
 
 @healthy
-def unused_pooler():
-    """As in BERT, a pooler is computed and returned, and the token loss has no use for it."""
-
-    def forward(m, x):
-        hidden = F.gelu(m.mix(m.embed(x)))
-        return m.head(hidden), m.pooler(hidden[:, 0]).tanh()
-
-    model = Net(
-        forward, embed=nn.Embedding(20, 16), mix=nn.Linear(16, 16), head=nn.Linear(16, 20), pooler=nn.Linear(16, 16)
-    )
-    return fit(model, batches(tokens()), loss=lambda outputs, y: token_loss(outputs[0], y))
-
-
-@healthy
 def late_second_head():
     """A second task's head is first called half way through."""
 

@@ -17,12 +17,14 @@ from traindbg.capture.models import Models
 from traindbg.capture.module_calls import ModuleCalls
 from traindbg.capture.optimizers import Optimizers
 from traindbg.capture.outside_ops import OutsideOps
+from traindbg.capture.parallelism import Parallelism
 from traindbg.capture.probes.probes import Probes
 from traindbg.capture.rescue import Rescue
 from traindbg.capture.scope import Scope
 from traindbg.capture.sheet import Sheet
 from traindbg.capture.tape import Tape
 from traindbg.capture.watches import Watches
+from traindbg.capture.weights import Weights
 from traindbg.conditions.diagnoses.live import LiveDoctor
 from traindbg.conditions.watches import tuning_of
 from traindbg.kernels.table import warm_up
@@ -52,14 +54,16 @@ class Attachment:
             writer.add_gap(Gap(part, clock.step, f"Turned off after {type(error).__name__}: {error}"))
 
         scope, sheet, models, tape = Scope(report_failure), Sheet(writer), Models(), Tape()
-        clock = Clock(sheet, writer)
+        clock = Clock(sheet, writer, options.record_every)
         clock.on_step_end.append(scope.guarded(TAPE, tape.end_step))
-        self._context = context = Context(options, writer, scope, sheet, clock, models, tape, Rescue(models, writer))
+        self._context = context = Context(
+            options, writer, scope, sheet, clock, models, tape, Rescue(models, writer), Weights(sheet)
+        )
         self._judge = judge = Judge(context)
         self._probes = probes = Probes(context)
         writer.listen(LiveDoctor(tuning_of(options.watches), options.ignore, writer, print_alert))
         self._by_hand = by_hand = HandUpdates(context, judge, probes)
-        optimizers = Optimizers(context, judge, probes)
+        self._optimizers = optimizers = Optimizers(context, judge, probes)
         judge.verdicts.strays = lambda: optimizers.strays() | by_hand.strays()
         scope.mode = outside_ops = OutsideOps(context, judge, by_hand, probes)
         modules = ModuleCalls(context, by_hand, probes, judge.call_raised)
@@ -74,6 +78,7 @@ class Attachment:
                 Loaders(context, probes),
             ):
                 hooks.install(cleanup)
+            Parallelism(context).install(cleanup)
             Watches(context, judge).install(cleanup)
             scope.resume_mode(0)
             self._cleanup = cleanup.pop_all()
@@ -82,6 +87,11 @@ class Attachment:
     @property
     def halted(self) -> bool:
         return self._judge.verdicts.halted
+
+    @property
+    def is_at_fault(self) -> bool:
+        """Whether a fault is being looked into, or its files saved."""
+        return self._context.crew.is_at_fault
 
     @property
     def on_stuck(self) -> Callable[[], None] | None:
@@ -100,6 +110,7 @@ class Attachment:
         context.scope.close()
         with self._cleanup:
             context.scope.guarded(GATE, self._by_hand.finish)()
+            context.scope.guarded(GATE, self._optimizers.finish)()
             context.scope.guarded(GATE, self._judge.finish)(error)
             self._probes.finish()
             context.scope.guarded(MODULE_STATISTICS, context.clock.finish)()

@@ -18,8 +18,9 @@ from traindbg import torch_internals as internals
 from traindbg.capture.by_hand import HandUpdates
 from traindbg.capture.context import GATE, Context
 from traindbg.capture.judge import Judge
+from traindbg.capture.numbers import Number
+from traindbg.capture.outbox import Unscaled
 from traindbg.capture.probes.probes import Probes
-from traindbg.capture.sheet import Number, number_from
 from traindbg.patching import patch
 from traindbg.replay.calls import Pass
 from traindbg.replay.frames import place_of
@@ -96,9 +97,13 @@ class BackwardPasses:
         else:
             scale_in_loss = scale
         is_loss = accumulate_grad or context.clock.driver == "backward"
-        if is_loss and len(roots) == 1 and roots[0].numel() == 1 and (loss := number_from(roots[0])) is not None:
-            loss = loss / scale_in_loss if scale_in_loss is not None and scale_in_loss != 0 else loss
-            context.sheet.scalars.append(("loss", loss))
+        if (
+            is_loss
+            and len(roots) == 1
+            and roots[0].numel() == 1
+            and (loss := context.sheet.number(roots[0])) is not None
+        ):
+            context.sheet.scalars.append(("loss", loss if scale_in_loss is None else Unscaled(loss, scale_in_loss)))
 
         enclosing, operand = context.scope.call, context.tape.operand
         backward = Pass([], [], place_of(caller), loss, enclosing)
@@ -117,7 +122,7 @@ class BackwardPasses:
         self._probes.backward_ended(scale)
         if scale is not None:
             sheet.unscale(first_row, scale)
-        else:
+        elif sheet.table.is_ready(first_row):
             backward.suspect = sheet.table.any_non_finite(first_row)
         if self._context.clock.driver == "backward":
             self._by_hand.backward_ended(backward, None if inputs is None else list(zip(inputs, returned, strict=True)))
@@ -140,6 +145,6 @@ class BackwardPasses:
     def _note_scale(self, scaler: GradScaler, loss: Any, scaled: Any) -> None:
         with internals.hidden():
             scale = internals.loss_scale(scaler)
-            if scale is not None and (value := number_from(scale)) is not None:
+            if scale is not None and (value := self._context.sheet.number(scale)) is not None:
                 is_tensor = isinstance(loss, Tensor)
                 self._scaled = _Scaled(loss if is_tensor else None, weakref.ref(scaled) if is_tensor else None, value)

@@ -20,7 +20,7 @@ from traindbg.capture.judge import Judge
 from traindbg.capture.models import Weight
 from traindbg.capture.probes.probes import Probes
 from traindbg.capture.updates import blame_update
-from traindbg.capture.weights import Named, Spoilt, check_weights, record_gradients, record_weights, weights_of
+from traindbg.capture.weights import Named, Spoilt, weights_of
 from traindbg.kernels.table import measure
 from traindbg.replay.blame import Cause
 from traindbg.replay.calls import Held, Pass, calls_of
@@ -53,12 +53,10 @@ class HandUpdates:
         """`returned` pairs the inputs of `torch.autograd.grad` with their gradients."""
         context, judge = self._context, self._judge
         named = self._weights_behind(backward)
-        self._judge_weights(record_weights(context.sheet, named))
         given = None if returned is None else {id(tensor): gradient for tensor, gradient in returned}
-        gradients = [
-            (weight, tensor, tensor.grad if given is None else given.get(id(tensor))) for weight, tensor in named
-        ]
-        spoilt, norm = record_gradients(context.sheet, gradients)
+        gradients = [tensor.grad if given is None else given.get(id(tensor)) for _, tensor in named]
+        worse, spoilt, norm = context.weights.examine(named, gradients, fetch=bool(context.clock.on_before_update))
+        self._judge_weights(worse)
         context.sheet.scalars.append(("grad_norm", norm))
         self._probes.before_update(named, judge.passes)
         self._trained, self._write = named, (None, backward.place)
@@ -93,7 +91,7 @@ class HandUpdates:
 
     def finish(self) -> None:
         if self._context.clock.driver == "backward" and not self._judge.verdicts.halted:
-            self._judge_weights(check_weights(self._context.sheet, self._trained), ended=True)
+            self._judge_weights(self._context.weights.check(self._trained), ended=True)
             self._acquit()
 
     def strays(self) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from traindbg.capture.sheet import Sheet
 from traindbg.conditions.diagnoses import facts
-from traindbg.records import Fact, TensorName
+from traindbg.records import Fact, Gap, TensorName
 from traindbg.store.writer import RunWriter
 
 # An optimizer that has not stepped for this many steps is no longer waited for.
@@ -20,8 +20,9 @@ IDLE_STEPS = 8
 class Clock:
     """Counts by optimizers; with none, by backward passes; with neither, by model calls."""
 
-    def __init__(self, sheet: Sheet, writer: RunWriter) -> None:
+    def __init__(self, sheet: Sheet, writer: RunWriter, record_every: int) -> None:
         self.step = 0
+        self._record_every = record_every
         self.driver: Literal["calls", "backward", "optimizers"] = "calls"
         self.has_stepped = False  # Whether any optimizer has.
         self.on_before_update: list[Callable[[], object]] = []  # With no update, called as the step ends.
@@ -76,11 +77,14 @@ class Clock:
     def _next_step(self) -> None:
         self._stepped.clear()
         self.step += 1
+        self._sheet.is_recording = self.step % self._record_every == 0
         for callback in self.on_next_step:
             callback()
 
     def is_sampled(self, schedule: Callable[[int], bool]) -> bool:
-        return schedule(self.step)
+        """Whether this step is recorded, and is the first such since one that is on the schedule."""
+        since = range(self.step, max(self.step - self._record_every, -1), -1)
+        return self._sheet.is_recording and any(map(schedule, since))
 
     def suffix_of(self, optimizer: Optimizer) -> str:
         """For the names of a stepping optimizer's scalars: nothing for the first, then `#2`."""
@@ -101,7 +105,9 @@ class Clock:
             self.before_update()
             # The step's other state stays: a backward pass may yet show that this call was the start of training.
             self._weighed.update(name for name in self._sheet.calls if name.role == "weight")
+            self._sheet.is_recording = self.step % self._record_every == 0
             self._sheet.hand_over(self.step, ends_step=True)
+            self._sheet.is_recording = True
             self.step += 1
         else:
             self.keep_up()
@@ -109,16 +115,27 @@ class Clock:
     def keep_up(self) -> None:
         if self._sheet.is_overdue():
             self._sheet.hand_over(self.step, ends_step=False)
+        else:
+            self._sheet.outbox.drain()
 
     def finish(self) -> None:
         if self._stepped:
             self._sheet.end_step_at_mark(self.step)
             self.step += 1
+        self._sheet.is_recording = True  # What there is of a step that was cut short is worth having.
         self._sheet.hand_over(self.step, ends_step=False)
+        self._sheet.outbox.drain(wait=True)
+        if skipped := self._sheet.table.skipped_in_graphs:
+            self._writer.add_gap(Gap("CUDA graphs", 0, f"{skipped:,} tensors inside captured graphs were not watched"))
+        for device, reason in self._sheet.table.fallbacks.items():
+            self._writer.add_gap(
+                Gap(f"the fast kernel on {device}", 0, f"Statistics were taken the slow way: {reason}")
+            )
 
     def _start_training(self, driver: Literal["backward", "optimizers"]) -> None:
         if self.driver == "calls" and self.step:
             self._sheet.hand_over(self.step, ends_step=False)
+            self._sheet.outbox.drain(wait=True)
             self._writer.fold_into_step_zero()
             # A first backward pass shows that the latest calls were step 0's forward pass, whose weights have rows.
             self._sheet.calls = dict.fromkeys(self._weighed if driver == "backward" else (), 1)

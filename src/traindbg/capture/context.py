@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from traindbg.capture.clock import Clock
+from traindbg.capture.crew import Crew
 from traindbg.capture.models import Models
 from traindbg.capture.rescue import Rescue
 from traindbg.capture.scope import Scope
 from traindbg.capture.sheet import Sheet
 from traindbg.capture.tape import Tape
+from traindbg.capture.weights import Weights
 from traindbg.records import Options
 from traindbg.store.writer import RunWriter
 
@@ -18,6 +20,7 @@ MODULE_STATISTICS = "module statistics"
 TAPE = "the tape for replays"
 GATE = "the check of gradients and weights"
 PROBES = "the evidence for diagnoses"
+RANKS = "the comparison and halting of ranks"
 SAMPLES = "sample indices"
 
 
@@ -31,3 +34,5 @@ class Context:
     models: Models
     tape: Tape
     rescue: Rescue
+    weights: Weights
+    crew: Crew = field(default_factory=Crew)

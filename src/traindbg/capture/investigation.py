@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +9,10 @@ from dataclasses import replace
 from torch import Tensor
 
 from traindbg.capture.context import Context
+from traindbg.capture.doubt import RECEIVED, doubt_of, lateness
+from traindbg.capture.numbers import is_finite
 from traindbg.capture.weights import Spoilt
+from traindbg.capture.whole_weights import gather
 from traindbg.records import Phase
 from traindbg.replay.blame import Cause, explain, non_finite_finding, reproduce
 from traindbg.replay.calls import Held, Pass, calls_of
@@ -22,12 +24,16 @@ from traindbg.replay.wording import kinds, share
 SECONDS_IF_HALTING = 600.0
 SECONDS_IF_GOING_ON = 60.0
 MAX_NAMED_PARAMETERS = 20
+_RECEIVED_NOTE = (
+    "No loss or module of this rank was non-finite, so it may have come with the other ranks' gradients. "
+    "If a machine has a run folder of its own, copy that into this one."
+)
 
 Edit = tuple[str, Place]  # An op that changed a gradient in place.
 
 
 def has_bad_loss(backward: Pass) -> bool:
-    return backward.loss is not None and not math.isfinite(backward.loss)
+    return backward.loss is not None and not is_finite(backward.loss)
 
 
 def names_of(spoilt: Sequence[Spoilt]) -> list[str]:
@@ -46,13 +52,16 @@ class Investigation:
         """`spoilt` are the parameters with non-finite gradients; with none, the loss is what is blamed."""
         passes = sorted(passes, key=lambda each: (each.judged, not (each.suspect or has_bad_loss(each))))
         cause = None
-        with self._context.scope.muted():
+        with self._context.scope.muted(), self._context.crew.at_fault():
             try:
                 cause = self._by_replay(passes, [each.tensor for each in spoilt], zero_seed)
             except Exception as error:
                 self._obstacle = f"traindbg failed with {type(error).__name__}: {error}"
             cause = cause or self._from_statistics(passes, spoilt, place, edit)
         finding = cause.finding
+        if self._context.crew.size > 1:
+            doubt = doubt_of(cause, self._context.sheet, has_bad_loss=any(map(has_bad_loss, passes)))
+            finding = replace(finding, doubt=doubt, notes=finding.notes + [_RECEIVED_NOTE] * (doubt == RECEIVED))
         trend = [] if finding.module is None else [f"{finding.module}:output"]
         if finding.phase == "backward":
             trend += [f"{name}_grad" for name in trend]
@@ -61,12 +70,17 @@ class Investigation:
 
     def _by_replay(self, passes: Sequence[Pass], parameters: list[Tensor], zero_seed: bool) -> Cause | None:
         context = self._context
+        is_suspect = lateness(context.sheet, has_bad_loss=any(map(has_bad_loss, passes))) != RECEIVED
+        whole = gather(
+            context.crew, context.models, context.clock.step, others_are_here=bool(parameters), is_suspect=is_suspect
+        )
+        self._obstacle = whole.obstacle
         loss_only: tuple[Script, Outcome] | None = None
         for backward in passes:
             first = Script(
                 backward, context.models, context.tape.devices, self._deadline, parameters, zero_seed=zero_seed
             )
-            script, outcome = reproduce(first)
+            script, outcome = reproduce(replace(first, whole=whole.tensors))
             self._obstacle = self._obstacle or outcome.obstacle
             if outcome.gradients and (cause := explain(script, outcome, halting=self._halting)):
                 return cause
@@ -85,9 +99,12 @@ class Investigation:
         advice = "Look at the rows of this step with `traindbg sql`, or run it under `torch.autograd.detect_anomaly()`."
         if self._obstacle or not passes:
             note = f"The op is unknown, because {self._obstacle or 'no backward pass of this step was seen'}."
+        elif (suspect or edit is None) and any(call.ran_compiled_code for each in passes for call in calls_of(each)):
+            note = "The step stayed finite when it was replayed eagerly: only the compiled code makes this value."
+            advice = 'Compile with `backend="aot_eager"`, or one block at a time, to find the part at fault.'
         elif suspect:
             note = (
-                "A replay of the step stayed finite. The cause is then outside what a replay repeats: compiled code, "
+                "A replay of the step stayed finite. The cause is then outside what a replay repeats: "
                 "a kernel that is not deterministic, state that changed since, or failing hardware."
             )
         else:

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from traindbg import torch_internals as internals
 from traindbg.capture.context import Context
 from traindbg.capture.investigation import Edit, Investigation, has_bad_loss, held_data
-from traindbg.capture.sheet import number_from
+from traindbg.capture.numbers import LateNumber
 from traindbg.capture.updates import blame_update
 from traindbg.capture.verdicts import Verdicts
 from traindbg.capture.weights import Spoilt, weights_of
@@ -78,8 +78,9 @@ class Judge:
         if result.call.name in ("detach", "data") and isinstance(source := result.call.operands[0], Result):
             result = source
         if result.requires_grad and not result.call.backpropagated and tensor.numel() == 1:
-            loss = Pass([result], [None], place_of(caller), number_from(tensor))
-            if has_bad_loss(loss) and not any(known.roots[0] is result for known in self._unused_losses):
+            loss = Pass([result], [None], place_of(caller), self._context.sheet.number(tensor))
+            may_be_bad = isinstance(loss.loss, LateNumber) or has_bad_loss(loss)
+            if may_be_bad and not any(known.roots[0] is result for known in self._unused_losses):
                 self._unused_losses.append(loss)
                 if len(self._unused_losses) >= _MAX_UNUSED_LOSSES:
                     self._settle_unused_losses()
@@ -107,15 +108,22 @@ class Judge:
         if reevaluated:
             self.passes.clear()
 
-    def after_update(self, optimizer: Optimizer, worse: Sequence[Spoilt], place: Place) -> None:
+    def after_update(
+        self, optimizer: Optimizer, worse: Sequence[Spoilt], place: Place, step: int, *, ended: bool = False
+    ) -> None:
         trial, self._trial = self._trial, None
         if worse and not self.verdicts.is_spoilt:
-            cause = trial or replace(blame_update(optimizer, worse, place), data=self.batch())
-            self.verdicts.condemn(cause, self._context.clock.step, weights_are_clean=False)
+            cause = trial or replace(
+                blame_update(optimizer, worse, place), data=self.batch() if step == self._context.clock.step else {}
+            )
+            self.verdicts.condemn(cause, step, weights_are_clean=False, ended=ended)
 
     def investigate(
         self, spoilt: Sequence[Spoilt], place: Place, *, zero_seed: bool = False, may_halt: bool = True
     ) -> Cause:
+        if not any(each.suspect for each in self.passes):
+            for backward in self.passes[-1:]:  # Where rows arrive late, only now is it worth asking.
+                backward.suspect = self._context.sheet.first_spoilt("output_grad") is not None
         investigation = Investigation(self._context, halting=may_halt and self.verdicts.halts)
         return investigation.run(self.passes, spoilt, place, self.edit, zero_seed=zero_seed)
 
@@ -161,7 +169,7 @@ class Judge:
         losses, self._unused_losses = self._unused_losses, []
         for loss in losses:
             call = calls_of(loss)[-1]
-            if not call.backpropagated and call.place.site in self._loss_sites:
+            if not call.backpropagated and call.place.site in self._loss_sites and has_bad_loss(loss):
                 self._warn(loss, "The job did not backpropagate this loss, so the weights are unharmed.")
 
     def _warn(self, backward: Pass, consequence: str) -> None:

@@ -168,7 +168,7 @@ class Models:
             self._scan(known.model, module, known.path, set(map(id, root.parameters())))
             self._members.update(known.model.members)
             return
-        model = known.model if known else Model(self._free_name(type(root).__name__), weakref.ref(root))
+        model = known.model if known else Model(self._free_name(internals.class_name(root)), weakref.ref(root))
         self._models[model.name] = model
         self._scan(model, module, "", set())
         self.rescan(model)

@@ -20,7 +20,7 @@ from traindbg.capture.by_hand import HandUpdates
 from traindbg.capture.context import GATE, MODULE_STATISTICS, TAPE, Context
 from traindbg.capture.models import Member, Model
 from traindbg.capture.probes.probes import Probes
-from traindbg.capture.weights import record_weights, weights_of
+from traindbg.capture.weights import weights_of
 from traindbg.patching import patch
 from traindbg.records import TensorName
 from traindbg.replay.calls import Call
@@ -68,7 +68,7 @@ class ModuleCalls:
                 if member is None or member.module() is not module:
                     member = find(module)
                 if member is not None and member.is_compiled:
-                    scope.in_compiled_code = True
+                    scope.enter_compiled_code()
                     try:
                         output = original(module, *args, **kwargs)
                     finally:
@@ -87,7 +87,9 @@ class ModuleCalls:
                         return original(module, *args, **kwargs)
                 if outer is None and not scope.in_backward:
                     scope.call = taped = begin(member, module, args, kwargs, sys._getframe(1))
-                self._model, scope.in_compiled_code = member.model, member.is_compiled
+                self._model = member.model
+                if member.is_compiled:
+                    scope.enter_compiled_code()
                 try:
                     output = original(module, *args, **kwargs)
                 except Exception:
@@ -115,7 +117,7 @@ class ModuleCalls:
             self._weigh(member.model)
             inputs = tensors_in((args, kwargs) if kwargs else args)[:MAX_TENSORS_PER_CALL]
             call = self._sheet.calls.get(member.output, 0)
-            for number, tensor in enumerate(inputs):
+            for number, tensor in enumerate(inputs if self._sheet.is_recording else ()):
                 self._sheet.add(member.name("input", number), call, tensor)
         return member
 
@@ -147,7 +149,9 @@ class ModuleCalls:
             self._context.models.rescan(model)
             named = weights_of(model)
         self._context.rescue.before_training_call(model)
-        worse = record_weights(self._sheet, named)
+        if not self._sheet.is_recording and clock.driver == "optimizers":
+            return
+        worse = self._context.weights.record(named, may_defer=training)
         if clock.driver != "optimizers":
             self._scope.guarded(GATE, self._by_hand.model_called)(worse)
 
@@ -167,7 +171,7 @@ class ModuleCalls:
         self._probes.model_returned(member, module, call, output)
 
     def _record_outputs(self, member: Member, args: tuple[Any, ...], output: Any) -> None:
-        if member.is_wrapper:
+        if member.is_wrapper or not self._sheet.is_recording:
             return
         sheet = self._sheet
         if self._scope.in_backward:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,12 +24,17 @@ from traindbg.capture.judge import Judge
 from traindbg.capture.models import Weight, instances_of
 from traindbg.capture.probes.probes import Probes
 from traindbg.capture.scaling import SkipStreak
-from traindbg.capture.sheet import number_from
-from traindbg.capture.weights import Named, check_weights, record_gradients, record_weights
+from traindbg.capture.weights import Named, Spoilt
 from traindbg.patching import patch
+from traindbg.records import Gap
 from traindbg.replay.frames import Place, place_of, variable_name
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class _Update(NamedTuple):
+    step: int
+    place: Place
 
 
 @dataclass
@@ -38,6 +43,7 @@ class _Known:
 
     suffix: str  # Of its scalars' names: nothing for the first optimizer, then `#2`.
     streak: SkipStreak = field(default_factory=SkipStreak)
+    unchecked: _Update | None = None  # Its latest update, where the weights are on a device.
     strays: dict[int, Named] = field(default_factory=dict)  # Its parameters that no model holds.
 
 
@@ -58,6 +64,7 @@ class Optimizers:
         self._known: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
         self._stepping: _Stepping | None = None
         self._steps_begun = 0
+        self._was_compiled_away = False
         self._scaler: GradScaler | None = None  # The one whose `step` is running.
         self._gate = context.scope.guarded(GATE, self._judge_gradients)
 
@@ -68,7 +75,13 @@ class Optimizers:
         before, after = scope.guarded(GATE, self._before_step), scope.guarded(GATE, self._after_step)
 
         def pre_hook(optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments | None:
-            if is_dynamo_compiling() or not scope.claim():
+            if is_dynamo_compiling():
+                # torch's optimizers break the graph here themselves. Doing so a moment earlier lets the hooks run.
+                if scope.may_break_graph:
+                    internals.break_graph()
+                self._was_compiled_away = True
+                return None
+            if not scope.claim():
                 return None
             return before(optimizer, args, kwargs, sys._getframe(1))
 
@@ -123,12 +136,15 @@ class Optimizers:
         scope = self._scope
         clip, note = scope.unwatched(original), scope.guarded(GATE, self._note_clipping)
 
-        def clip_gradients(*args: Any, **kwargs: Any) -> Any:
-            norm = clip(*args, **kwargs)
-            if not is_dynamo_compiling() and scope.is_ours():
-                note(norm)
-                limit = args[1] if len(args) > 1 else kwargs.get("max_norm", kwargs.get("clip_value"))
-                self._probes.clipped(original.__name__.rstrip("_"), limit, sys._getframe(1))
+        def clip_gradients(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or not scope.is_ours():
+                return original(parameters, *args, **kwargs)
+            if isinstance(parameters, Iterator):
+                parameters = list(parameters) or parameters  # torch warns of a generator that is empty.
+            norm = clip(parameters, *args, **kwargs)
+            note(norm)
+            limit = args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value"))
+            self._probes.clipped(original.__name__.rstrip("_"), parameters, limit, sys._getframe(1))
             return norm
 
         return internals.never_compiled(clip_gradients, nor_its_callees=False)
@@ -136,17 +152,17 @@ class Optimizers:
     def _wrap_unscale(self, original: Callable[..., Any]) -> Callable[..., Any]:
         unscale = self._scope.unwatched(original)
 
-        def unscale_(*args: Any, **kwargs: Any) -> Any:
+        def unscale_(scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
             if not is_dynamo_compiling() and self._scope.is_ours():
-                self._probes.unscaled()
-            return unscale(*args, **kwargs)
+                self._probes.unscaled(optimizer)
+            return unscale(scaler, optimizer, *args, **kwargs)
 
         return internals.never_compiled(unscale_, nor_its_callees=False)
 
     def _note_clipping(self, norm: Tensor | None) -> None:
-        with internals.without_torch_function():
-            if norm is not None and (value := number_from(norm)) is not None:
-                self._context.sheet.scalars.append(("grad_norm_before_clip", value))
+        sheet = self._context.sheet
+        if norm is not None and (value := sheet.number(norm)) is not None:
+            sheet.scalars.append(("grad_norm_before_clip", value))
 
     def _wrap_scaler_step(self, original: Callable[..., Any]) -> Callable[..., Any]:
         scope = self._scope
@@ -156,7 +172,7 @@ class Optimizers:
             if is_dynamo_compiling() or not scaler.is_enabled() or not scope.is_ours():
                 return original(scaler, optimizer, *args, **kwargs)
             depth, begun, self._scaler = scope.leave_mode(), self._steps_begun, scaler
-            self._probes.unscaled()
+            self._probes.unscaled(optimizer)
             try:
                 result = original(scaler, optimizer, *args, **kwargs)
                 if self._steps_begun == begun and isinstance(optimizer, Optimizer):
@@ -214,49 +230,77 @@ class Optimizers:
         return internals.never_compiled(watched, nor_its_callees=False)
 
     def _judge_gradients(self, stepping: _Stepping, *, skipped: bool = False) -> None:
-        optimizer, sheet = stepping.optimizer, self._context.sheet
+        optimizer, context, sheet = stepping.optimizer, self._context, self._context.sheet
         known = self._know(optimizer)
         stepping.named = named = self._named_parameters(optimizer, known)
         stepping.evaluations += 1
-        if stepping.evaluations == 1:
-            record_weights(sheet, named)
-            for number, group in enumerate(optimizer.param_groups):
-                rate = group.get("lr")
-                rate = number_from(rate) if isinstance(rate, Tensor) else rate
-                if rate is not None:
-                    sheet.scalars.append((f"learning_rate{known.suffix}" + (f".{number}" if number else ""), rate))
-
-        start = len(sheet.labels)
-        spoilt, norm = record_gradients(sheet, [(weight, tensor, tensor.grad) for weight, tensor in named])
+        gradients = [tensor.grad for _, tensor in named]
+        worse, spoilt, norm = context.weights.examine(named, gradients, fetch=bool(context.clock.on_before_update))
+        self._judge_last_update(worse)
         # A fused optimizer is handed gradients that are still scaled, and skips by itself.
-        if (scale := getattr(optimizer, "grad_scale", None)) is not None:
-            sheet.unscale(start, float(scale))
-            norm /= float(scale) or 1.0
+        if (carried := getattr(optimizer, "grad_scale", None)) is not None and (
+            scale := sheet.number(carried)
+        ) is not None:
+            sheet.unscale(norm.start, scale)
         if (found_inf := getattr(optimizer, "found_inf", None)) is not None:
-            skipped = bool(found_inf)
-        if self._scaler is not None:
-            scale = self._scaler.get_scale()
-            sheet.scalars += [("loss_scale", scale), (f"skipped{known.suffix}", float(skipped))]
+            skipped = (bool(spoilt) or not context.weights.are_late(named)) and bool(found_inf)
         if stepping.evaluations == 1:
+            self._record_rates(optimizer, known)
             self._probes.before_update(named, self._judge.passes)
+        scale = None
+        if self._scaler is not None and (current := internals.loss_scale(self._scaler)) is not None:
+            scale = sheet.number(current)
+            sheet.scalars += [
+                ("loss_scale", 1.0 if scale is None else scale),
+                (f"skipped{known.suffix}", float(skipped)),
+            ]
         if skipped:
-            known.streak.skipped(self._judge, self._context.clock.step, scale, spoilt, stepping.place)
+            known.streak.skipped(self._judge, context.clock.step, scale, spoilt, stepping.place)
             return
         known.streak.reset()
         sheet.scalars.append((f"grad_norm{known.suffix}", norm))
         # A line search may try a point, find it bad and back off.
         is_trial = stepping.evaluations > 1 and optimizer.defaults.get("line_search_fn") is not None
         self._judge.before_update(spoilt, stepping.place, is_trial=is_trial, reevaluated=stepping.evaluations > 1)
-        self._context.clock.before_update()
+        context.clock.before_update()
+
+    def _record_rates(self, optimizer: Optimizer, known: _Known) -> None:
+        sheet = self._context.sheet
+        for number, group in enumerate(optimizer.param_groups):
+            rate = group.get("lr")
+            rate = sheet.number(rate) if isinstance(rate, Tensor) else rate
+            if rate is not None:
+                sheet.scalars.append((f"learning_rate{known.suffix}" + (f".{number}" if number else ""), rate))
 
     def _after_step(self, stepping: _Stepping) -> None:
+        context, optimizer = self._context, stepping.optimizer
         if stepping.late_hook is not None:
             stepping.late_hook.remove()
         updated = [pair for pair in stepping.named if pair[1].grad is not None]
-        worse = check_weights(self._context.sheet, updated)
         self._probes.after_update(updated)
-        self._judge.after_update(stepping.optimizer, worse, stepping.place)
-        self._context.clock.optimizer_ended(stepping.optimizer)
+        if context.weights.are_late(updated):
+            self._know(optimizer).unchecked = _Update(context.clock.step, stepping.place)
+        else:
+            self._judge.after_update(optimizer, context.weights.check(updated), stepping.place, context.clock.step)
+        context.clock.optimizer_ended(optimizer)
+
+    def _judge_last_update(self, worse: list[Spoilt], *, ended: bool = False) -> None:
+        """On a device, an update's result is seen only with the next gradients."""
+        for optimizer, known in list(self._known.items()) if worse else ():
+            held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+            own = [each for each in worse if id(each.tensor) in held and (each.stats.nan or each.stats.pos_inf)]
+            if own and known.unchecked is not None:
+                self._judge.after_update(optimizer, own, known.unchecked.place, known.unchecked.step, ended=ended)
+
+    def finish(self) -> None:
+        if self._was_compiled_away:
+            reason = "An optimizer's step was compiled into one graph, where nothing can be checked"
+            self._context.writer.add_gap(Gap(GATE, 0, reason))
+        for optimizer, known in list(self._known.items()):
+            if known.unchecked is not None and not self._judge.verdicts.halted:
+                self._judge_last_update(
+                    self._context.weights.check(self._named_parameters(optimizer, known)), ended=True
+                )
 
     def _know(self, optimizer: Optimizer) -> _Known:
         known = self._known.get(optimizer)

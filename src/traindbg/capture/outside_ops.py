@@ -200,7 +200,9 @@ class OutsideOps(TorchFunctionMode):
         call.randomness = self._randomness()
         return call
 
-    def _as_one_call(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any, *, compiled: bool) -> Any:
+    def _as_one_call(
+        self, name: str, function: Callable[..., Any], args: Any, kwargs: Any, *, compiled: bool = False
+    ) -> Any:
         scope = self._scope
         if not (scope.is_ours() or scope.in_backward):
             return function(*args, **kwargs)
@@ -208,7 +210,8 @@ class OutsideOps(TorchFunctionMode):
         try:
             if outer is None and not scope.in_backward and (compiled or depth is not None):
                 scope.call = call = self._begin(name, function, args, kwargs, sys._getframe(2))
-            scope.in_compiled_code = was_compiled or compiled
+            if compiled:
+                scope.enter_compiled_code()
             result = function(*args, **kwargs)
             if call is not None:
                 self._end(call, result)
@@ -223,21 +226,28 @@ class OutsideOps(TorchFunctionMode):
         def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or scope.call is not None or scope.in_compiled_code:
                 return original(cls, *args, **kwargs)
-            return self._as_one_call(node_op_name(cls.__name__), original, (cls, *args), kwargs, compiled=False)
+            return self._as_one_call(node_op_name(cls.__name__), original, (cls, *args), kwargs)
 
         return internals.never_compiled(apply, nor_its_callees=False)
 
     def _wrap_compile(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        scope = self._scope
+
         def compile(*args: Any, **kwargs: Any) -> Any:
+            may_break = not kwargs.get("fullgraph")
             compiled = original(*args, **kwargs)
             is_decorator = not args and kwargs.get("model") is None
             if is_decorator or not isinstance(compiled, FunctionType):
                 return compiled
 
             def call(*args: Any, **kwargs: Any) -> Any:
-                if is_dynamo_compiling() or self._scope.in_compiled_code:
+                if is_dynamo_compiling() or scope.in_compiled_code:
                     return compiled(*args, **kwargs)
-                return self._as_one_call(compiled.__name__, compiled, args, kwargs, compiled=True)
+                scope.may_break_graph = may_break
+                try:
+                    return self._as_one_call(compiled.__name__, compiled, args, kwargs, compiled=True)
+                finally:
+                    scope.may_break_graph = False
 
             return wraps(compiled)(internals.never_compiled(call, nor_its_callees=False))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from traindbg.capture.judge import Judge
+from traindbg.capture.numbers import Number
 from traindbg.capture.weights import Spoilt
 from traindbg.replay.frames import Place
 
@@ -25,7 +26,7 @@ class SkipStreak:
         self._first_scale = 0.0
         self._examine_at = SHORTEST_STREAK
 
-    def skipped(self, judge: Judge, step: int, scale: float | None, spoilt: list[Spoilt], place: Place) -> None:
+    def skipped(self, judge: Judge, step: int, scale: Number | None, spoilt: list[Spoilt], place: Place) -> None:
         scale = float(1.0 if scale is None else scale)
         if not self._length:
             self._first_step, self._first_scale = step, scale

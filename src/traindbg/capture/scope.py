@@ -28,6 +28,7 @@ class Scope:
         self.in_backward = False
         self.records_gradients = False
         self.in_compiled_code = False
+        self.may_break_graph = False  # Whether that code was compiled without `fullgraph=True`.
         self.closed = False
         self._report_failure = report_failure
         self._owner = threading.current_thread()
@@ -45,6 +46,11 @@ class Scope:
             self.thread, self._owner = threading.get_ident(), threading.current_thread()
         self._has_trained |= settles and self.is_ours()
         return self.is_ours()
+
+    def enter_compiled_code(self) -> None:
+        self.in_compiled_code = True
+        if self.call is not None:
+            self.call.ran_compiled_code = True
 
     def leave_mode(self) -> int | None:
         return remove_mode(self.mode)

@@ -2,34 +2,23 @@
 
 from __future__ import annotations
 
-import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from traindbg import torch_internals as internals
+from traindbg.capture.numbers import LateNumber, Number, number_from, treats_cpu_as_device
+from traindbg.capture.outbox import Norm, Outbox, Parcel, Scalar, Scaled, unscale
 from traindbg.kernels.table import StatsTable
-from traindbg.records import MIN, NAN, NEG_INF, Fact, RowLabel, Rows, Stats, TensorName
+from traindbg.records import NAN, NEG_INF, POS_INF, Fact, RowLabel, Rows, Stats, TensorName
 from traindbg.store.writer import RunWriter
 
 # A long step is handed over in parts, so that the run folder keeps up and memory stays flat.
 PART_SECONDS = 0.5
 PART_ROWS = 20_000
-
-Number = float | Tensor
-
-
-def number_from(tensor: Tensor) -> Number | None:
-    """A scalar's value as of now, without waiting for its device. None if it has no plain value."""
-    tensor = internals.local_shard(tensor)
-    if type(tensor) is not Tensor or not tensor.is_floating_point() or tensor.is_meta or internals.is_wrapped(tensor):
-        return None
-    with internals.hidden():
-        return float(tensor.item()) if tensor.is_cpu else tensor.detach().clone()
 
 
 class _Mark(NamedTuple):
@@ -41,15 +30,19 @@ class _Mark(NamedTuple):
 
 class Sheet:
     def __init__(self, writer: RunWriter) -> None:
-        self.table = StatsTable()
+        self._late = treats_cpu_as_device()
+        self.table = StatsTable(late=self._late)
         self.labels: list[RowLabel] = []
-        self.scalars: list[tuple[str, Number]] = []
+        self.scalars: list[tuple[str, Scalar]] = []
         self.facts: list[Fact] = []
-        self.on_row: Callable[[TensorName, int, Tensor], object] | None = None  # Sees each tensor that gets a row.
         self.calls: dict[TensorName, int] = {}
-        self.first_non_finite: dict[str, tuple[TensorName, Stats]] = {}  # By role, among rows already handed over.
+        self.on_row: Callable[[TensorName, int, Tensor], object] | None = None  # Sees each tensor that gets a row.
+        self.is_recording = True  # Otherwise the step is only checked, and its rows are dropped.
+        self.outbox = Outbox(self._deliver)
         self._writer = writer
-        self._scaled: list[tuple[int, int, Number]] = []
+        self._scaled: list[Scaled] = []
+        self._numbers: list[LateNumber] = []
+        self._first_spoilt: dict[str, tuple[TensorName, Stats]] = {}  # By role, in the step's earlier parts.
         self._mark: _Mark | None = None
         self._handed_over_at = time.monotonic()
 
@@ -66,6 +59,18 @@ class Sheet:
             self.on_row(name, call, tensor)
         return True
 
+    def add_many(self, names: Sequence[TensorName], tensors: Sequence[Tensor]) -> list[bool]:
+        """Each as its next call, with one launch on a device."""
+        added, calls, labels = self.table.add_many(tensors), self.calls, self.labels
+        for name, tensor, has_row in zip(names, tensors, added, strict=True):
+            if has_row:
+                call = calls.get(name, 0)
+                calls[name] = call + 1
+                labels.append((name, call, tensor.dtype, tensor.shape))
+                if self.on_row is not None:
+                    self.on_row(name, call, tensor)
+        return added
+
     def repeat(self, name: TensorName, call: int, tensor: Tensor, row: int) -> None:
         """Adds a tensor that `row` describes already."""
         self.table.repeat(row)
@@ -73,26 +78,52 @@ class Sheet:
         if self.on_row is not None:
             self.on_row(name, call, tensor)
 
+    def number(self, tensor: Tensor) -> Number | None:
+        """A scalar whose value, if it is on a device, comes back with the rows."""
+        number = number_from(tensor, late=self._late)
+        if isinstance(number, LateNumber):
+            self._numbers.append(number)
+        return number
+
     def unscale(self, start: int, scale: Number) -> None:
         """Notes that the gradients among the rows from `start` on carry a loss scale."""
-        self._scaled.append((start, len(self.labels), scale))
+        self._scaled.append(Scaled(start, len(self.labels), scale))
 
-    def non_finite_rows(self, start: int = 0) -> list[tuple[int, Stats]]:
+    def wait_for_verdict(self, start: int, *, fetch: bool) -> dict[int, Stats]:
+        """The step's one wait: the non-finite rows from `start` on. It also shows whether the losses are finite."""
+        table, end = self.table, len(self.labels)
+        numbers = [number for number in self._numbers if not number.is_finite and number.value is None]
+        try:
+            if numbers:
+                table.add_many([number.tensor for number in numbers])
+            if fetch:
+                table.rows()
+            is_clean = not table.any_non_finite(start)
+        finally:
+            table.truncate(end)
+        for number in numbers:
+            number.is_finite = is_clean
+        self.outbox.drain(wait=fetch)
+        return {} if is_clean else self.non_finite_rows(start)
+
+    def non_finite_rows(self, start: int = 0) -> dict[int, Stats]:
         if not self.table.any_non_finite(start):
-            return []
+            return {}
         rows = self.table.rows(start)
         found = np.flatnonzero(rows[:, NAN : NEG_INF + 1].any(axis=1))
-        return [(start + int(index), Stats._make(rows[index].tolist())) for index in found]
+        return {start + int(index): Stats._make(rows[index].tolist()) for index in found}
+
+    def unscaled_rows(self, start: int = 0) -> NDArray[np.float64]:
+        """The rows from `start` on, as they will be recorded. Waits for the device."""
+        unscale(self.labels, self.table.rows(), self._scaled)
+        self._scaled = []
+        return self.table.rows(start)
 
     def first_spoilt(self, role: str) -> tuple[TensorName, Stats] | None:
         """The step's first tensor of this role with a NaN or +Inf; -Inf alone is mostly a mask."""
-        self._note_spoilt()
-        return self.first_non_finite.get(role)
-
-    def _note_spoilt(self) -> None:
-        for index, stats in self.non_finite_rows():
-            if stats.nan or stats.pos_inf:
-                self.first_non_finite.setdefault(self.labels[index][0].role, (self.labels[index][0], stats))
+        self.outbox.drain(wait=True)
+        self._note_spoilt(self.labels, self.table.rows())
+        return self._first_spoilt.get(role)
 
     def mark(self) -> None:
         """The step may turn out to have ended here."""
@@ -101,28 +132,20 @@ class Sheet:
     def end_step_at_mark(self, step: int) -> None:
         mark, self._mark = self._mark or _Mark(0, 0, 0, {}), None
         self._send(step, mark, ends_step=True)
-        self.labels = [
-            (name, call - mark.calls.get(_counted_as(name), 0), dtype, shape)
-            for name, call, dtype, shape in self.labels
+        shifts = {name: mark.calls.get(_counted_as(name), 0) for name, *_ in self.labels}
+        self.labels = [(name, call - shifts[name], dtype, shape) for name, call, dtype, shape in self.labels]
+        by_text = {(name.model, name.name): shift for name, shift in shifts.items()}
+        self.facts = [
+            fact._replace(call=fact.call - by_text.get((fact.model, fact.name or ""), 0)) for fact in self.facts
         ]
         self.calls = {name: count - mark.calls.get(name, 0) for name, count in self.calls.items()}
-        self.first_non_finite = {}
 
     def hand_over(self, step: int, *, ends_step: bool) -> None:
         if ends_step:
-            self.calls, self.first_non_finite, self._mark = {}, {}, None
-        else:
-            self._note_spoilt()
-            self._mark = self._mark and _Mark(0, 0, 0, dict(self.calls))
+            self.calls, self._mark = {}, None
+        elif self._mark is not None:
+            self._mark = _Mark(0, 0, 0, dict(self.calls))
         self._send(step, _Mark(len(self.labels), len(self.scalars), len(self.facts), {}), ends_step=ends_step)
-
-    def unscaled_rows(self, start: int = 0) -> NDArray[np.float64]:
-        """The rows from `start` on, as they will be recorded. Waits for the device."""
-        for first, stop, scale in self._scaled:
-            gradients = [row for row in range(first, stop) if self.labels[row][0].role.endswith("grad")]
-            self.table.rows()[gradients, MIN:] /= float(scale) or math.nan
-        self._scaled = []
-        return self.table.rows(start)
 
     def is_overdue(self) -> bool:
         if len(self.labels) > PART_ROWS:
@@ -132,23 +155,45 @@ class Sheet:
 
     def _send(self, step: int, end: _Mark, *, ends_step: bool) -> None:
         """Hands over what lies before `end`, and keeps the rest."""
-        values = self.unscaled_rows()[: end.rows].copy()
-        scalars = [(name, float(value)) for name, value in self.scalars[: end.scalars]]
-        self._writer.add_rows(Rows(step, self.labels[: end.rows], values, scalars, ends_step, self.facts[: end.facts]))
-        if end.rows < len(self.labels):
-            self.table.drop_first(end.rows)
-        else:
-            self.table.truncate(0)
-        self.labels, self.scalars, self.facts = (
-            self.labels[end.rows :],
-            self.scalars[end.scalars :],
-            self.facts[end.facts :],
-        )
+        count = end.rows
+        labels, self.labels = self.labels[:count], self.labels[count:]
+        scalars, self.scalars = self.scalars[: end.scalars], self.scalars[end.scalars :]
+        facts, self.facts = self.facts[: end.facts], self.facts[end.facts :]
+        scaled = [each for each in self._scaled if each.start < count]
+        self._scaled = [
+            Scaled(start - count, stop - count, scale) for start, stop, scale in self._scaled if start >= count
+        ]
+        for index, (name, scalar) in enumerate(self.scalars):
+            if isinstance(scalar, Norm):
+                self.scalars[index] = name, Norm(scalar.start - count, scalar.stop - count)
+        rows = self.table.take_later(count)
+        self.table.truncate(len(self.labels))  # An interrupt may have come between a row and its label.
+        numbers, number_rows = [], None
+        if self._numbers and not self.labels:
+            added = self.table.add_many([number.tensor for number in self._numbers])
+            numbers = [number for number, has_row in zip(self._numbers, added, strict=True) if has_row]
+            self._numbers, number_rows = [], self.table.take_later()
         self._handed_over_at = time.monotonic()
+        self.outbox.send(
+            Parcel(step, ends_step, self.is_recording, labels, rows, scaled, scalars, facts, numbers, number_rows)
+        )
+
+    def _deliver(self, rows: Rows) -> None:
+        if rows.ends_step:
+            self._first_spoilt = {}
+        else:
+            self._note_spoilt(rows.labels, rows.values)
+        self._writer.add_rows(rows)
+
+    def _note_spoilt(self, labels: list[RowLabel], values: NDArray[np.float64]) -> None:
+        for index in np.flatnonzero(values[:, NAN : POS_INF + 1].any(axis=1)):
+            self._first_spoilt.setdefault(
+                labels[index][0].role, (labels[index][0], Stats._make(values[index].tolist()))
+            )
 
 
 def _counted_as(name: TensorName) -> TensorName:
-    """All outputs of a call, and their gradients, have the number of that call."""
-    if name.role in ("output", "output_grad"):
+    """A call's inputs and outputs, and their gradients, all have the number of that call."""
+    if name.role in ("input", "output", "output_grad"):
         return TensorName(name.model, f"{name.module}:output", name.module, "output")
     return name

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from traindbg.capture.models import Model, Weight
+from traindbg.capture.outbox import Norm
 from traindbg.capture.sheet import Sheet
-from traindbg.records import COUNT, RMS, Stats
+from traindbg.records import Stats
 
 Named = tuple[Weight, Tensor]
 _CLEAN = (0.0, 0.0, 0.0)
@@ -24,57 +24,83 @@ class Spoilt(NamedTuple):
     stats: Stats
 
 
+class Examination(NamedTuple):
+    worse: list[Spoilt]  # Weights that have got non-finite values since they were last measured.
+    gradients: list[Spoilt]
+    norm: Norm
+
+
 def weights_of(model: Model) -> list[Named]:
     return [(weight, tensor) for weight in model.weights if (tensor := weight.tensor) is not None]
 
 
-def record_weights(sheet: Sheet, named: Iterable[Named]) -> list[Spoilt]:
-    """Adds a row for each weight that has none in this step. Returns those that got worse since last measured."""
-    start, calls = len(sheet.labels), sheet.calls
-    measured = []
-    for weight, tensor in named:
-        if not calls.get(weight.name) and sheet.add(weight.name, 0, tensor):
-            calls[weight.name] = 1
-            measured.append((weight, tensor))
-    return _worsened(sheet, start, measured)
+class Weights:
+    """On the CPU, weights are measured as a model is called and checked again after the update.
+
+    On a device either would be a wait, so both happen once, with the gradients, before the update.
+    """
+
+    def __init__(self, sheet: Sheet) -> None:
+        self._sheet = sheet
+        self._deferred: dict[Weight, Tensor] = {}
+
+    def record(self, named: list[Named], *, may_defer: bool) -> list[Spoilt]:
+        """Adds a row for each that has none in this step. Returns those that got worse."""
+        if may_defer and self.are_late(named):
+            self._deferred.update(named)
+            return []
+        start = len(self._sheet.labels)
+        measured = self._add(named)
+        return _worsened(self._sheet.non_finite_rows(start), start, measured)
+
+    def examine(self, named: list[Named], gradients: Sequence[Tensor | None], *, fetch: bool) -> Examination:
+        """Adds rows for the gradients, and for weights that have none yet. `fetch` brings all rows to the host."""
+        sheet, start = self._sheet, len(self._sheet.labels)
+        deferred, self._deferred = self._deferred, {}
+        measured = (
+            self._add(list((deferred | dict(named)).items()) if deferred else named)
+            if sheet.is_recording or self.are_late(named)
+            else []
+        )
+        middle = len(sheet.labels)
+        pairs = [(pair, gradient) for pair, gradient in zip(named, gradients, strict=True) if gradient is not None]
+        added = sheet.add_many([weight.gradient for (weight, _), _ in pairs], [gradient for _, gradient in pairs])
+        bad = sheet.wait_for_verdict(start, fetch=fetch)
+        with_rows = [pair for (pair, _), has_row in zip(pairs, added, strict=True) if has_row] if bad else []
+        spoilt = [Spoilt(*with_rows[row - middle], stats) for row, stats in bad.items() if row >= middle]
+        return Examination(_worsened(bad, start, measured), spoilt, Norm(middle, len(sheet.labels)))
+
+    def check(self, named: list[Named]) -> list[Spoilt]:
+        """Returns those that got worse, and leaves no rows. Waits for the device."""
+        table, start = self._sheet.table, len(self._sheet.labels)
+        try:
+            added = table.add_many([tensor for _, tensor in named])
+            measured = named if all(added) else [pair for pair, has_row in zip(named, added, strict=True) if has_row]
+            return _worsened(self._sheet.non_finite_rows(start), start, measured)
+        finally:
+            table.truncate(start)
+
+    def are_late(self, named: list[Named]) -> bool:
+        return bool(named) and self._sheet.table.rows_arrive_late(named[0][1])
+
+    def _add(self, named: list[Named]) -> list[Named]:
+        calls = self._sheet.calls
+        fresh = [pair for pair in named if not calls.get(pair[0].name)]
+        if not fresh:
+            return fresh
+        added = self._sheet.add_many([weight.name for weight, _ in fresh], [tensor for _, tensor in fresh])
+        return [pair for pair, has_row in zip(fresh, added, strict=True) if has_row]
 
 
-def check_weights(sheet: Sheet, named: Iterable[Named]) -> list[Spoilt]:
-    """Like `record_weights`, for all of them, and leaving no rows."""
-    start, add = len(sheet.labels), sheet.table.add
-    try:
-        return _worsened(sheet, start, [pair for pair in named if add(pair[1])])
-    finally:
-        sheet.table.truncate(start)
-
-
-def _worsened(sheet: Sheet, start: int, measured: list[Named]) -> list[Spoilt]:
+def _worsened(bad: dict[int, Stats], start: int, measured: list[Named]) -> list[Spoilt]:
     """A weight may hold -Inf on purpose, as a CRF's transitions do, so only a change is a fault."""
-    spoilt = dict(sheet.non_finite_rows(start))
     worse = []
     for row, (weight, tensor) in enumerate(measured, start):
-        if row not in spoilt:
+        if row not in bad:
             weight.non_finite = _CLEAN
             continue
-        stats, before = spoilt[row], weight.non_finite
+        stats, before = bad[row], weight.non_finite
         weight.non_finite = (stats.nan, stats.pos_inf, stats.neg_inf)
         if before is not None and any(map(float.__gt__, weight.non_finite, before)):
             worse.append(Spoilt(weight, tensor, stats))
     return worse
-
-
-def record_gradients(
-    sheet: Sheet, gradients: Iterable[tuple[Weight, Tensor, Tensor | None]]
-) -> tuple[list[Spoilt], float]:
-    """Adds a row for each gradient. Returns the non-finite ones, and the norm of all."""
-    start = len(sheet.labels)
-    measured = [
-        (weight, tensor)
-        for weight, tensor, gradient in gradients
-        if gradient is not None and sheet.add(weight.gradient, sheet.next_call(weight.gradient), gradient)
-    ]
-    spoilt = [Spoilt(*measured[row - start], stats) for row, stats in sheet.non_finite_rows(start)]
-    if spoilt:
-        return spoilt, math.nan if any(each.stats.nan for each in spoilt) else math.inf
-    rows = sheet.table.rows(start)
-    return [], math.hypot(*(rms * math.sqrt(size) for size, rms in rows[:, COUNT : RMS + 1 : RMS].tolist() if size))

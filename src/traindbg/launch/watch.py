@@ -31,12 +31,14 @@ def watch(
     pdb: bool = False,
     watches: Iterable[str] = (),
     ignore: Iterable[str] = (),
+    record_every: int = 1,
 ) -> AbstractContextManager[WatchedRun]:
     """Records the training in a `with` block as `traindbg run` would, and prints the report when the block ends.
 
     `out` is the run folder, new or empty; by default, a new one in `traindbg-runs/`. At a fault, `on_fault="halt"`
     raises a `SystemExit` with status 3, and `pdb=True` opens the debugger at the guilty op. `watches` and `ignore`
     take what `--watch` and `--ignore` do, such as `["tensor_too_large max_gt=100 on encoder.* then halt"]`.
+    `record_every=N` keeps the statistics of every Nth step only, and still checks each for non-finite values.
 
     Inside `traindbg run` or another `watch`, the block joins that run, and these arguments have no effect.
     """
@@ -46,7 +48,10 @@ def watch(
         raise TraindbgError(f"on_fault must be {' or '.join(map(repr, get_args(OnFault)))}, not {on_fault!r}.")
     if not isinstance(pdb, bool):
         raise TraindbgError(f"pdb must be True or False, not {pdb!r}.")
-    options = Options(on_fault=on_fault, pdb=pdb, watches=_texts("watches", watches), ignore=_texts("ignore", ignore))
+    if type(record_every) is not int or record_every < 1:
+        raise TraindbgError(f"record_every must be a whole number from 1 up, not {record_every!r}.")
+    texts = {"watches": _texts("watches", watches), "ignore": _texts("ignore", ignore)}
+    options = Options(on_fault=on_fault, pdb=pdb, record_every=record_every, **texts)
     validate_options(options, may_import=True)
     return _watching(None if out is None else Path(out), options)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, SupportsFloat
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +24,7 @@ class Batch:
     collate: Callable[..., Any]
     workers: int
     number: int  # Counts deliveries.
-    fingerprint: int | None = None
+    fingerprints: dict[str, int] | None = None  # Of its indices and of its values.
     available: int | None = None  # The dataset's length.
 
 
@@ -92,6 +92,7 @@ class Call:
     requires_grad: bool = False
     is_scalar: bool = False
     backpropagated: bool = False
+    ran_compiled_code: bool = False
     nodes_end: int = 0  # The autograd nodes that it made have lower numbers.
     evaluates: Any = None  # For the probes: the model call under `no_grad` that its results come from.
     picked: tuple[int, int] | None = None  # For the probes: how many rows an indexing gave, and their hash.
@@ -104,7 +105,7 @@ class Pass:
     roots: list[Operand]
     seeds: list[Operand | None]
     place: Place
-    loss: float | Tensor | None  # Unscaled. A tensor until someone needs it from its device.
+    loss: SupportsFloat | None  # Reading it may wait for its device.
     enclosing: Call | None = None  # The call within which it ran, whose inside the tape does not see.
     raised: bool = False  # Not a loss: the job failed on this tensor, or within `enclosing`.
     suspect: bool = False  # It made a non-finite gradient at some module.

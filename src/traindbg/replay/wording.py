@@ -99,8 +99,11 @@ def forward(op: str, event: Event, evidence: Evidence | None) -> Wording:
         return special
     extent = share(int(mask.sum()), mask.numel())
     floats = [stats for tensor in evidence.inputs if tensor.is_floating_point() and (stats := measure(tensor))]
-    if inner not in _FORWARD_ADVICE and not result.isnan().any() and floats and not any(map(non_finite, floats)):
-        largest = number(max(max(-stats.min, stats.max) for stats in floats if stats.size))
+    is_fed_well = inner not in _FORWARD_ADVICE and not any(map(non_finite, floats))
+    size = max((max(-stats.min, stats.max) for stats in floats if stats.size), default=0.0) if is_fed_well else 0.0
+    # Inside a sum of products, an overflow often ends as Inf minus Inf.
+    if size and (not result.isnan().any() or size > torch.finfo(result.dtype).max ** 0.5):
+        largest = number(size)
         limit = f"{dtype_name(result.dtype)}, which ends at {torch.finfo(result.dtype).max:.5g},"
         message = f"{op} got values as large as {largest} and overflowed {limit if extent else limit[:-1]}{extent}."
         return Wording(message, _overflow_advice(result.dtype))

@@ -41,15 +41,17 @@ def _loader_batches(calls: list[Call]) -> dict[Batch, Call]:
     return found
 
 
-def trained_batch(backward: Pass) -> Fact | None:
+def trained_batch(backward: Pass) -> list[Fact | None]:
     """The loader's batch that this pass came from, or else what it picked from its largest table."""
     calls = calls_of(backward)
     for batch, call in _loader_batches(calls).items():
-        if batch.fingerprint is not None:
-            size = len(batch.indices or [0])
-            return _fact(batch.fingerprint, call, size, batch.available, batch.workers)._replace(call=batch.number)
+        size = len(batch.indices or [0])
+        return [
+            _fact(content, call, size, batch.available, batch.workers)._replace(name=name, call=batch.number)
+            for name, content in (batch.fingerprints or {}).items()
+        ]
     picks = [pick for call in calls if call.name == "index" and (pick := _pick(call)) is not None]
-    return max(picks, key=lambda pick: pick[0], default=(0, None))[1]
+    return [max(picks, key=lambda pick: pick[0], default=(0, None))[1]]
 
 
 def _pick(call: Call) -> tuple[int, Fact] | None:
@@ -73,18 +75,17 @@ def note_pick(call: Call, args: tuple[Any, ...], picked: Any) -> None:
 def _fact(content: int, call: Call, size: int, available: int | None, workers: int) -> Fact:
     source = source_of(call.place.site)
     return facts.detailed(
-        facts.BATCH, None, None, content, size=size, available=available, workers=workers, source=source
+        facts.BATCH, None, "values", content, size=size, available=available, workers=workers, source=source
     )
 
 
 def identify(batch: Batch, tensors: list[Tensor]) -> None:
-    """By its indices where workers can't be repeating each other, since augmentation changes the values."""
+    """Both ways: augmentation changes the values of the same samples, and a dataset may repeat itself."""
     has_length = isinstance(batch.dataset, Sized) and not isinstance(batch.dataset, IterableDataset)
     batch.available = len(batch.dataset) if has_length and batch.indices else None
-    if batch.available is not None and batch.workers < 2:
-        batch.fingerprint = zlib.crc32(repr(batch.indices).encode())
-    else:
-        batch.fingerprint = fingerprint(tensors)
+    indices = zlib.crc32(repr(batch.indices).encode()) if batch.available else None
+    found = {"indices": indices, "values": fingerprint(tensors)}
+    batch.fingerprints = {name: content for name, content in found.items() if content is not None}
 
 
 class UnusualLosses:

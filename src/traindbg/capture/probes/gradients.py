@@ -5,14 +5,17 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from types import FrameType
+from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from traindbg import torch_internals as internals
 from traindbg.capture.models import Weight
-from traindbg.capture.sheet import Number
+from traindbg.capture.numbers import Number
 from traindbg.capture.weights import Named
 from traindbg.conditions.diagnoses import facts
+from traindbg.conditions.diagnoses.diagnosis import MAX_NAMED_PARAMETERS, common_module
 from traindbg.kernels.table import measure
 from traindbg.records import Fact
 from traindbg.replay.frames import Site, place_of, source_of
@@ -63,33 +66,48 @@ class AppliedGradients:
         if not stale:
             return None
         name, source = stale[0].weight.name, source_of(stale[0].site)
-        module = None if len(stale) == len(named) else name.module
-        return facts.detailed(facts.STALE_GRADIENTS, name.model, module, len(stale), of=len(named), source=source)
+        module, names = (
+            common_module([each.weight.name.module for each in stale]),
+            [each.weight.name.name for each in stale],
+        )
+        return facts.detailed(
+            facts.STALE_GRADIENTS,
+            name.model,
+            module,
+            len(stale),
+            of=len(named),
+            source=source,
+            parameters=names[:MAX_NAMED_PARAMETERS],
+        )
 
 
 class ScaledClipping:
-    """Sees a clip between a scaled backward pass and the unscaling."""
+    """Sees gradients clipped between a scaled backward pass and their unscaling."""
 
     def __init__(self) -> None:
         self._scale: Number | None = None
-        self._clip: tuple[str, float, Site | None] | None = None
+        self._unscaled: set[int] = set()  # Optimizers.
+        self._clips: list[tuple[str, set[int], float, Site | None]] = []
 
     def backward_ended(self, scale: Number | None) -> None:
-        self._scale = scale
+        self._scale, self._unscaled, self._clips = scale, set(), []
 
-    def clipped(self, op: str, limit: object, caller: FrameType) -> None:
+    def clipped(self, op: str, parameters: Any, limit: object, caller: FrameType) -> None:
         if self._scale is not None and isinstance(limit, (int, float)) and math.isfinite(limit):
-            self._clip = (op, limit, place_of(caller).site)
+            clipped = {id(parameters)} if isinstance(parameters, Tensor) else set(map(id, parameters))
+            self._clips.append((op, clipped, limit, place_of(caller).site))
 
-    def unscaled(self) -> Fact | None:
+    def unscaled(self, optimizer: Optimizer) -> Fact | None:
         """Only the scaler's own unscaling shows that the job had not done it by hand."""
-        scale, clip, self._scale, self._clip = self._scale, self._clip, None, None
-        if scale is None or clip is None:
+        if self._scale is None or id(optimizer) in self._unscaled:
             return None
-        op, limit, site = clip
-        # A limit of the scale's own order was multiplied by it on purpose.
-        if float(scale) <= 1 or limit >= 0.05 * float(scale):
-            return None
-        return facts.detailed(
-            facts.CLIPPED_WHILE_SCALED, None, None, float(scale), op=op, limit=limit, source=source_of(site)
-        )
+        self._unscaled.add(id(optimizer))
+        for op, clipped, limit, site in self._clips:
+            if any(id(parameter) in clipped for group in optimizer.param_groups for parameter in group["params"]):
+                scale, source = float(self._scale), source_of(site)
+                # A limit of the scale's own order was multiplied by it on purpose.
+                if scale > 1 and limit < 0.05 * scale:
+                    return facts.detailed(
+                        facts.CLIPPED_WHILE_SCALED, None, None, scale, op=op, limit=limit, source=source
+                    )
+        return None

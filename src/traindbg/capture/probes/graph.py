@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from math import prod
+from typing import Any
 
 from torch import Tensor
 from torch.autograd.graph import Node
@@ -20,6 +21,7 @@ MAX_NODES = 200_000
 _RESHAPES = frozenset(
     "view unsafe_view reshape_alias t transpose permute squeeze unsqueeze clone to alias select slice index".split()
 )
+_AVERAGES = _RESHAPES | {"add", "div", "mean", "stack"}  # Of probabilities, which are probabilities still.
 # Each op that expects raw scores, with the ops that it must not come after.
 _EXPECTS_SCORES = {
     "log_softmax": ("softmax",),
@@ -45,28 +47,31 @@ class LossGraph:
                 self._nodes[node] = node_op_name(node.name())
                 pending += [following for following, _ in node.next_functions]
 
-    def feeders(self) -> dict[Member, str]:
-        """The layers whose outputs go into a tanh or a sigmoid that is no module."""
+    def squashers(self) -> dict[Member, tuple[Node, str]]:
+        """Each tanh or sigmoid that is no module, by the layer that feeds it."""
         found = {}
         for node, op in self._nodes.items():
             if op in ("tanh", "sigmoid") and id(node) not in self._makers:
-                for source in self._sources(node, _RESHAPES | {"add"}):
-                    if id(source) in self._makers:
-                        found[self._makers[id(source)][1]] = op
+                sources = self._sources(node, _RESHAPES | {"add", "sub", "mul", "div"})
+                if (
+                    maker := next((self._makers[id(each)] for each in sources if id(each) in self._makers), None)
+                ) is not None:
+                    found[maker[1]] = node, op
         return found
 
     def mistakes(self) -> Iterator[Fact]:
         for node, op in self._nodes.items():
-            for source in self._sources(node, _RESHAPES) if op in _EXPECTS_SCORES else ():
-                if (maker := self._nodes.get(source)) in _EXPECTS_SCORES[op]:
-                    yield self._fact(facts.PROBABILITIES_IN_LOSS, node, source, maker=maker)
+            if op in _EXPECTS_SCORES:
+                makers = [each for each in self._sources(node, _AVERAGES) if self._nodes.get(each) not in _AVERAGES]
+                if makers and all(self._nodes.get(each) in _EXPECTS_SCORES[op] for each in makers):
+                    yield self._fact(facts.PROBABILITIES_IN_LOSS, node, makers[0], maker=self._nodes[makers[0]])
             if op in _PAIRED_LOSSES and (call := self._call_of(node)) is not None and call.kind != "op":
                 yield from self._broadcast_inside(node)
         yield from self._broadcasts_outside()
 
     def _sources(self, node: Node, through: frozenset[str]) -> Iterator[Node]:
-        """The nodes behind its first input, looking through ops that only move values."""
-        pending, budget = [node.next_functions[0][0]], 16
+        """The nodes behind its first input, looking through these ops."""
+        pending, budget = [node.next_functions[0][0]], 64
         while pending and (budget := budget - 1):
             source = pending.pop()
             if source is not None:
@@ -78,15 +83,13 @@ class LossGraph:
         number = internals.node_number(node)
         return next((call for call in self._calls if call.nodes_end > number), None)
 
-    def _fact(self, key: str, loss: Node, source: Node, **details: object) -> Fact:
+    def _fact(self, key: str, loss: Node, source: Node, **details: Any) -> Fact:
         call, maker = self._call_of(loss), self._makers.get(id(source))
-        member = maker[1] if maker else None
+        model, path = (maker[1].model.name, maker[1].path) if maker else (None, None)
         op = call.name if call is not None and call.kind == "op" else self._nodes[loss]
         op = "cross_entropy" if op == "log_softmax" and "nll_loss" in self._nodes.values() else op
         site = call.place.site if call is not None else None
-        return facts.detailed(
-            key, member and member.model.name, member and member.path, op=op, source=source_of(site), **details
-        )
+        return facts.detailed(key, model, path, op=op, source=source_of(site), **details)
 
     def _broadcast_inside(self, loss: Node) -> Iterator[Fact]:
         """Within a module only the prediction's side shows: n values, expanded to n times n."""

@@ -15,8 +15,8 @@ from traindbg.conditions.diagnoses import facts
 from traindbg.records import Fact
 from traindbg.replay.frames import Site, source_of
 
-# The size of input at which each function is within 1% of its range from a limit.
-_SATURATION = {"tanh": 2.65, "sigmoid": 5.3}
+# Each function's slope where it is half a percent of its range from a limit.
+_FLAT_SLOPE = {"tanh": 0.02, "sigmoid": 0.005}
 _ACTIVATIONS = frozenset(
     "CELU ELU GELU Hardsigmoid Hardswish Hardtanh LeakyReLU LogSigmoid LogSoftmax Mish PReLU ReLU ReLU6 RReLU SELU "
     "Sigmoid SiLU Softmax Softplus Tanh".split()
@@ -70,27 +70,29 @@ def silent_units(member: Member, module: nn.Module, output: Tensor) -> Reading |
     return output.amax(others), fact
 
 
-def saturation(member: Member, module: nn.Module, output: Tensor, feeds: str | None) -> Reading | None:
-    """Of an activation's own output, or of a layer whose output `feeds` a function."""
+def saturation(member: Member, module: nn.Module, output: Tensor) -> Reading | None:
     if isinstance(module, nn.Tanh) or (isinstance(module, nn.RNN) and module.nonlinearity == "tanh"):
-        function, at_limit = "tanh", output.abs() > 0.99
-    elif isinstance(module, nn.Sigmoid):
-        function, at_limit = "sigmoid", (output - 0.5).abs() > 0.495
-    elif feeds in _SATURATION:
-        function, at_limit = feeds, output.abs() > _SATURATION[feeds]
-    else:
-        return None
-    size = output.numel()
+        return _saturated(member, "tanh", output.abs() > 0.99, torch.ones_like(output, dtype=torch.bool))
+    if isinstance(module, nn.Sigmoid):
+        return _saturated(member, "sigmoid", (output - 0.5).abs() > 0.495, torch.ones_like(output, dtype=torch.bool))
+    return None
 
-    def fact(count: Any) -> Fact | None:
-        share = float(count) / size
+
+def flat_slope(member: Member, function: str, passed: Tensor, received: Tensor) -> Reading:
+    """For a function that is no module, and whose values are out of sight: its gradients show its slope."""
+    return _saturated(member, function, passed.abs() < _FLAT_SLOPE[function] * received.abs(), received != 0)
+
+
+def _saturated(member: Member, function: str, at_limit: Tensor, counted: Tensor) -> Reading:
+    def fact(counts: Any) -> Fact | None:
+        share = float(counts[0] / max(counts[1], 1))
         return (
             Fact(facts.SATURATED, member.model.name, member.path, share, function)
             if share >= _WORTH_RECORDING
             else None
         )
 
-    return at_limit.count_nonzero(), fact
+    return torch.stack([at_limit.count_nonzero(), counted.count_nonzero()]), fact
 
 
 def input_scale(member: Member, module: nn.Module, args: tuple[Any, ...], site: Site | None) -> Reading | None:

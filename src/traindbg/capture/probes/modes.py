@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from traindbg import torch_internals as internals
 from traindbg.capture.models import Member
-from traindbg.capture.sheet import Number, number_from
+from traindbg.capture.numbers import Number, number_from
 from traindbg.conditions.diagnoses import facts
 from traindbg.records import Fact
 from traindbg.replay.calls import Call, Held, Result
@@ -38,7 +38,7 @@ class _Mode(NamedTuple):
 
 
 def _mode_of(member: Member, root: nn.Module) -> _Mode:
-    """`mixed` where the model and its layers disagree, which takes a deliberate act; `none` where it has no such layers."""
+    """`mixed` where a model and its layers disagree, which takes a deliberate act; `none` without such layers."""
     found = [(path, module) for path, module in root.named_modules(prefix=member.path) if _depends_on_mode(module)]
     flags = {root.training, *(module.training for _, module in found)}
     mode = "none" if not found else "mixed" if len(flags) > 1 else "train" if root.training else "eval"
@@ -87,7 +87,7 @@ class Evaluations:
             call.evaluates = source
         elif len(self._pending) < _MAX_FACTS_PER_STEP:
             loss = number_from(returned) if is_loss and call.is_scalar and isinstance(returned, Tensor) else None
-            self._pending.append((*source, loss))
+            self._pending.append((source[0], source[1], loss))
 
     def take(self) -> list[Fact]:
         found = [

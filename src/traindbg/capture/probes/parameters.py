@@ -50,7 +50,7 @@ class ParameterStates:
                 }
                 if state != known:
                     self._recorded[weight.name] = state
-                    yield facts.detailed(facts.PARAMETER, model.name, weight.name.name, **state)
+                    yield facts.detailed(facts.PARAMETER, model.name, weight.name.name, None, **state)
 
     def identical_units(self, named: list[Named]) -> Iterator[Reading]:
         for weight, tensor in named:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +12,11 @@ from torch import Tensor, nn
 from traindbg import torch_internals as internals
 from traindbg.capture.context import PROBES, Context
 from traindbg.capture.models import Member, Model
+from traindbg.capture.numbers import Number
 from traindbg.capture.probes import batches, layers, modes
 from traindbg.capture.probes.gradients import AppliedGradients, ScaledClipping
 from traindbg.capture.probes.graph import LossGraph, Makers
 from traindbg.capture.probes.parameters import ParameterStates
-from traindbg.capture.sheet import Number
 from traindbg.capture.weights import Named
 from traindbg.conditions.diagnoses import facts
 from traindbg.records import Fact
@@ -38,11 +39,10 @@ class Probes:
         self.inspecting = True
         self._inspections = 0
         self._reads_graph = True
-        self._saw_mistake = False
+        self._rereads_graph = False
         self._seen: set[Member] = set()
         self._fed: set[Model] = set()  # Whose first layer has had its data in this step.
         self._makers: Makers = {}
-        self._feeds: dict[tuple[str, str], str] = {}
         self._readings: list[layers.Reading] = []
         self._states = ParameterStates(context)
         self._gradients = AppliedGradients()
@@ -59,9 +59,10 @@ class Probes:
         self.backward_begins = guarded(PROBES, self._backward_begins)
         self.backward_ended = guarded(PROBES, self._backward_ended)
         self.clipped = guarded(PROBES, self._clipping.clipped)
-        self.unscaled = guarded(PROBES, lambda: self._record([self._clipping.unscaled()]))
+        self.unscaled = guarded(PROBES, lambda optimizer: self._record([self._clipping.unscaled(optimizer)]))
         self.before_update = guarded(PROBES, self._before_update)
         self.after_update = guarded(PROBES, self._after_update)
+        self._on_slope = guarded(PROBES, self._measure_slope)
         self.finish = guarded(PROBES, self._record_evaluations)
         context.models.on_member = guarded(PROBES, lambda member, module: self._record(layers.describe(member, module)))
         context.clock.on_next_step.append(guarded(PROBES, self._next_step))
@@ -72,7 +73,7 @@ class Probes:
         self.inspecting = self._context.clock.is_sampled(is_inspected)
         self._inspections += self.inspecting
         is_due = self._inspections < _EARLY_INSPECTIONS or self._inspections % _GRAPH_EVERY == 0
-        self._reads_graph = self.inspecting and (is_due or self._saw_mistake)
+        self._reads_graph = self.inspecting and (is_due or self._rereads_graph)
 
     def _module_returned(self, member: Member, args: tuple[Any, ...], output: Any) -> None:
         """On inspected steps. Only a module's first call with gradients is measured."""
@@ -86,8 +87,8 @@ class Probes:
             if member in self._seen:
                 return
             self._seen.add(member)
-            values, feeds = output.detach(), self._feeds.get((member.model.name, member.path))
-            found = [layers.silent_units(member, module, values), layers.saturation(member, module, values, feeds)]
+            values = output.detach()
+            found = [layers.silent_units(member, module, values), layers.saturation(member, module, values)]
             if member.model not in self._fed and vars(module).get(internals.PARAMETERS):
                 self._fed.add(member.model)
                 found.append(layers.input_scale(member, module, args, scope.call.place.site if scope.call else None))
@@ -119,13 +120,20 @@ class Probes:
     def _backward_begins(self, backward: Pass, roots: Sequence[Tensor]) -> None:
         self._gradients.backward_begins(backward.place.site)
         if self._context.clock.step < BATCH_STEPS and len(self._context.sheet.facts) < 4096:
-            self._record([batches.trained_batch(backward)])
+            self._record(batches.trained_batch(backward))
         if self._reads_graph:
             graph = LossGraph(roots, calls_of(backward), self._makers)
-            self._feeds |= {(member.model.name, member.path): op for member, op in graph.feeders().items()}
+            squashers = graph.squashers()
+            for member, (node, function) in squashers.items():
+                node.register_hook(partial(self._on_slope, member, function))
             mistakes = list(graph.mistakes())
-            self._saw_mistake = bool(mistakes)
+            self._rereads_graph = bool(mistakes or squashers)
             self._record(mistakes[:8])
+
+    def _measure_slope(self, member: Member, function: str, passed: Sequence[Any], received: Sequence[Any]) -> None:
+        if layers.is_plain(passed[0]) and layers.is_plain(received[0]):
+            with internals.isolated():
+                self._readings.append(layers.flat_slope(member, function, passed[0].detach(), received[0].detach()))
 
     def _backward_ended(self, scale: Number | None) -> None:
         self._gradients.backward_ended()

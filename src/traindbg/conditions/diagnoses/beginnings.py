@@ -36,7 +36,7 @@ class BadInitialization(Diagnosis):
             names = [name for _, name in keys]
             self.report(
                 self._identical_since[keys[0]],
-                f"All {identical[keys[0]].value:.0f} units of {names[0]} began identical and still are, so they act as one.",
+                f"All {identical[keys[0]].value:.0f} units of {names[0]} began identical, and still are.",
                 "Initialise weights at random: units that start equal get equal gradients for good.",
                 model=keys[0][0],
                 module=gradients[keys[0]].tensor.module,
@@ -65,7 +65,8 @@ class BadInitialization(Diagnosis):
         names, row = [name for _, name in gains], fresh[key]
         self.report(
             step.number,
-            f"{some(names)} {verb(names, 'starts', 'start')} far too large: {key[1]} multiplies its input by {gains[key]:.0f}.",
+            f"{some(names)} {verb(names, 'starts', 'start')} far too large: "
+            f"{key[1]} multiplies its input by {gains[key]:.0f}.",
             f"Keep torch's default, or draw with a standard deviation near {row.stats.rms / gains[key]:.2g}, "
             "one over the root of the number of inputs.",
             model=key[0],

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any, ClassVar
 
 from traindbg.conditions.diagnoses.step import History, Step
@@ -44,7 +44,8 @@ def common_module(paths: Sequence[str | None]) -> str | None:
     """The innermost module that contains all of these."""
     if None in paths or not paths:
         return None
-    return ".".join(commonprefix([(path or "").split(".") for path in paths]))
+    levels = zip(*((path or "").split(".") for path in paths), strict=False)
+    return ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
 
 
 def some(names: Sequence[str], noun: str = "parameters") -> str:

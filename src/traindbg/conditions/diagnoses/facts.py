@@ -27,7 +27,7 @@ TRAINING_MODE = "training_mode"  # `text` is train, eval or mixed: the mode in w
 
 EVALUATION = "evaluation"  # A model's output under `no_grad` was scored. `value` is the loss, if it was one.
 CLIPPED_WHILE_SCALED = "clipped_while_scaled"  # `value` is the scale.
-BATCH = "batch"  # `value` is a hash of a batch that was trained on. Only in a job's first steps.
+BATCH = "batch"  # `value` is a hash of a batch's indices or values, as `name` says. In a job's first steps only.
 SAMPLES = "samples"  # The dataset indices of a step whose loss stood out.
 
 

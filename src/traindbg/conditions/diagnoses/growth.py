@@ -12,7 +12,7 @@ from traindbg.conditions.diagnoses.step import Key, Row, Step
 
 _BASELINE_STEPS = 3
 _SMALL_GRADIENT = 1e-3  # Of the model's largest.
-_FEWEST_STARVED_LAYERS = 2
+_MARGIN_FOR_ONE_LAYER = 0.01  # A single starved layer has to be this much further below the limit.
 
 
 class _Growth:
@@ -102,7 +102,7 @@ class VanishingGradient(Diagnosis):
         self._began_at_zero: set[Key] = set()
 
     def observe(self, step: Step) -> None:
-        weights = step.rows("weight")
+        weights, limit = step.rows("weight"), self.settings["ratio_lt"]
         self._began_at_zero |= {key for key, row in weights.items() if len(row.shape) > 1 and row.stats.rms == 0}
         # Whatever lies before a layer that starts at zero gets its gradient only as that layer grows.
         waiting = {key[0] for key in self._began_at_zero if key in weights and weights[key].stats.rms < 1e-3}
@@ -114,7 +114,7 @@ class VanishingGradient(Diagnosis):
                     break
                 starved.append((name, row))
             ratios = [row.stats.rms / largest for _, row in starved if row.stats.rms > 0]
-            is_vanishing = len(ratios) >= _FEWEST_STARVED_LAYERS and min(ratios) < self.settings["ratio_lt"]
+            is_vanishing = bool(ratios) and min(ratios) < limit * (1 if len(ratios) > 1 else _MARGIN_FOR_ONE_LAYER)
             if not is_vanishing or model in waiting or self.history.loss_fell_to(0.25):
                 self._since.pop(model, None)
                 continue

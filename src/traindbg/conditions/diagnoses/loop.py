@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
+from dataclasses import dataclass, field
+from itertools import pairwise
 
 from traindbg.conditions.diagnoses import facts
 from traindbg.conditions.diagnoses.diagnosis import Diagnosis
@@ -112,45 +114,59 @@ class LrZero(Diagnosis):
             )
 
 
+@dataclass
+class _Batches:
+    sizes: dict[float | None, int] = field(default_factory=dict)  # Of each distinct one.
+    since: int | None = None  # The first step that brought nothing new.
+
+
 class RepeatedBatches(Diagnosis):
     kind, reads = "repeated_batches", (facts.BATCH,)
 
     def start(self) -> None:
-        self._sizes: dict[float | None, int] = {}  # Of each distinct batch.
-        self._since: int | None = None  # The first step that brought nothing new.
+        self._seen = {"indices": _Batches(), "values": _Batches()}
         self._deliveries: deque[tuple[int, int, float | None]] = deque(maxlen=int(self.settings["steps"]))
 
     def observe(self, step: Step) -> None:
-        batches = step.facts.get(facts.BATCH, [])
-        if not batches:
-            return
-        known = len(self._sizes)
+        for name, seen in self._seen.items():
+            if batches := [fact for fact in step.facts.get(facts.BATCH, ()) if fact.name == name]:
+                self._look_for_a_rut(step.number, seen, batches)
+                if name == "values":
+                    self._look_for_twin_workers(step.number, batches)
+
+    def _look_for_a_rut(self, step: int, seen: _Batches, batches: list[Fact]) -> None:
+        known = len(seen.sizes)
         for fact in batches:
             details = facts.details_of(fact)
-            self._sizes[fact.value] = details["size"]
-            if details["workers"] > 1 and all(delivery != fact.call for _, delivery, _ in self._deliveries):
-                self._deliveries.append((step.number, fact.call, fact.value))
-        self._since = None if len(self._sizes) > known else step.number if self._since is None else self._since
-        used, available = sum(self._sizes.values()), details["available"] or 0
-        is_stuck = self._since is not None and step.number - self._since >= max(self.settings["steps"], 2 * known)
-        if self._since is not None and is_stuck and 3 * used <= available:
+            seen.sizes[fact.value] = details["size"]
+        if len(seen.sizes) > known:
+            seen.since = None
+            return
+        seen.since = step if seen.since is None else seen.since
+        used, available = sum(seen.sizes.values()), details["available"] or 0
+        if step - seen.since >= max(self.settings["steps"], 2 * known) and 3 * used <= available:
             same = "The same batch comes" if known == 1 else f"The same {known} batches come"
             self.report(
-                self._since,
+                seen.since,
                 f"{same} again and again: {used:,} of {available:,} samples.",
                 "Make the loader's iterator once for each epoch, seed once before the loop, and check that the "
                 "loop trains on the batch it has just drawn.",
                 phase="input",
                 source=details.get("source"),
             )
-        elif len(self._deliveries) == self._deliveries.maxlen:
-            contents = [content for _, _, content in self._deliveries]
-            twins = sum(earlier == later for earlier, later in zip(contents, contents[1:], strict=False))
-            if len(set(contents)) > 1 and twins >= 0.4 * len(contents):
-                self.report(
-                    self._deliveries[0][0],
-                    f"Each of the loader's {details['workers']} workers delivers the same batches.",
-                    "Split an `IterableDataset` by `get_worker_info().id`, and give each worker's generator its own seed.",
-                    phase="input",
-                    source=details.get("source"),
-                )
+
+    def _look_for_twin_workers(self, step: int, batches: list[Fact]) -> None:
+        for fact in batches:
+            details = facts.details_of(fact)
+            if details["workers"] > 1 and all(delivery != fact.call for _, delivery, _ in self._deliveries):
+                self._deliveries.append((step, fact.call, fact.value))
+        contents = [content for _, _, content in self._deliveries]
+        twins = sum(earlier == later for earlier, later in pairwise(contents))
+        if len(contents) == self._deliveries.maxlen and len(set(contents)) > 1 and twins >= 0.4 * len(contents):
+            self.report(
+                self._deliveries[0][0],
+                "The loader's workers all deliver the same batches.",
+                "Split an `IterableDataset` by `get_worker_info().id`, and seed each worker's generator apart.",
+                phase="input",
+                source=details.get("source"),
+            )

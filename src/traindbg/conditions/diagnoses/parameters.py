@@ -114,7 +114,7 @@ class NoGradient(_Stuck):
             )
         elif keys[0] in called:
             what = "a gradient"
-            advice = "Look between it and the loss for `detach`, `.data`, `.item()`, NumPy, `no_grad`, or a result that is dropped."
+            advice = "Look on its way to the loss for `detach`, `.data`, `.item()`, `no_grad` or a dropped result."
         else:
             what, advice = "a gradient", "Nothing calls it. Use it in `forward`, or remove it."
         # A library's model often has parts that a task leaves unused, as BERT's pooler.
@@ -189,7 +189,7 @@ class WeightNotChanging(_Stuck):
         return bool(state.get("stepped")) and not any(step.scalars.get("skipped", ()))
 
     def _rate(self, step: Step, key: Key) -> float:
-        return step.scalars.get(self.history.parameters[key].get("rate"), [0.0])[0]
+        return step.scalars.get(self.history.parameters[key].get("rate") or "", [0.0])[0]
 
     def is_certain(self, step: Step, keys: list[Key]) -> bool:
         """Not while the rate is zero or still rising, as in a warm-up."""
@@ -202,9 +202,12 @@ class WeightNotChanging(_Stuck):
         names, rate = [name for _, name in keys], self._rate(step, keys[0])
         dtype, row = self.history.parameters[keys[0]].get("dtype"), self._suspects[keys[0]].row
         if dtype in ("bfloat16", "float16") and rate:
-            advice = f"An update at rate {rate:.2g} is rounded away in a {dtype} weight of about {row.stats.rms:.2g}. Keep weights in float32, and use autocast."
+            advice = (
+                f"An update at rate {rate:.2g} is rounded away in a {dtype} weight of about {row.stats.rms:.2g}. "
+                "Keep weights in float32, and use autocast."
+            )
         else:
-            advice = f"The learning rate is {rate:.2g}. Check it, and whether something restores the weights after each step."
+            advice = f"The learning rate is {rate:.2g}. Check it, and whether something restores the weights."
         steps = step.number - self._suspects[keys[0]].since
         has = verb(names, "has", "have")
         message = f"{some(names)} {has} gradients and {has} not moved in {steps} steps."

@@ -29,6 +29,7 @@ class _Sighted(Diagnosis):
                     phase=self.phase,
                     model=fact.model,
                     module=fact.name,
+                    parameters=details.get("parameters", ()),
                     op=details.get("op"),
                     source=details.get("source"),
                 )

@@ -80,7 +80,7 @@ class SaturatedUnits(Diagnosis):
                 self._since[stuck[0]],
                 f"{fact.value:.0%} of the values of {fact.name or fact.model} sit at the limits of {fact.text}, "
                 "where almost no gradient passes.",
-                "Normalise the layer's inputs and shrink its weights. For an output layer, scale the targets into its range.",
+                "Normalise the layer's inputs and shrink its weights. For an output, scale the targets to fit.",
                 phase="forward",
                 model=fact.model,
                 module=fact.name,

@@ -1,0 +1,59 @@
+"""Scalars that may still be on a device, such as the loss. Reading one there would make the job wait."""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import SupportsFloat
+
+from torch import Tensor
+
+from traindbg import torch_internals as internals
+from traindbg.records import MEAN, NAN, NEG_INF, POS_INF
+
+
+def treats_cpu_as_device() -> bool:
+    """For testing the design for GPUs without one."""
+    return os.environ.get("TRAINDBG_LATE_ROWS") == "1"
+
+
+class LateNumber:
+    __slots__ = ("is_finite", "tensor", "value")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self.value: float | None = None
+        self.is_finite = False  # Set when the step's one wait shows it, before the value has come.
+
+    def __float__(self) -> float:
+        if self.value is None:
+            with internals.hidden():
+                self.value = float(self.tensor.item())
+        return self.value
+
+    def arrived(self, row: list[float]) -> None:
+        self.value = math.nan if row[NAN] else math.inf if row[POS_INF] else -math.inf if row[NEG_INF] else row[MEAN]
+
+
+Number = float | LateNumber
+
+
+def is_finite(number: SupportsFloat) -> bool:
+    return (isinstance(number, LateNumber) and number.is_finite) or math.isfinite(number)
+
+
+def number_from(tensor: Tensor, *, late: bool = False) -> Number | None:
+    """A scalar's value as of now. None if it has no plain value."""
+    with internals.without_torch_function():
+        tensor = internals.local_shard(tensor)
+        if (
+            type(tensor) is not Tensor
+            or not tensor.is_floating_point()
+            or tensor.is_meta
+            or internals.is_wrapped(tensor)
+        ):
+            return None
+        if tensor.is_cpu and not late:
+            return float(tensor.item())
+    with internals.hidden():
+        return LateNumber(tensor.detach().clone())

@@ -1,0 +1,83 @@
+"""The design for GPUs, run on the CPU: rows arrive late, and a step waits once."""
+
+import pytest
+import torch
+from torch import nn
+from watching import batches, log_first, mlp, place, train, unchanged, watched
+
+from traindbg.capture import sheet
+
+
+@pytest.fixture
+def tables(monkeypatch):
+    made = []
+
+    def make(**options):
+        made.append(real(**options))
+        return made[-1]
+
+    real = sheet.StatsTable
+    monkeypatch.setenv("TRAINDBG_LATE_ROWS", "1")
+    monkeypatch.setattr(sheet, "StatsTable", make)
+    return made
+
+
+def train_clipped(steps, *, scaled=False, after_step=lambda: None):
+    model = mlp(nn.BatchNorm1d(8), nn.Dropout(0.1))
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    scaler = torch.amp.GradScaler("cpu", enabled=scaled)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        for x in batches(2):
+            scaler.scale(model(x).square().mean()).backward()
+        if not scaled:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        after_step()
+    return model
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("watches", [[], ["tensor_too_large max_gt=1e9 then halt"]])
+def test_a_step_waits_once(folder, tables, scaled, watches):
+    waits = []
+    watched(
+        lambda: train_clipped(12, scaled=scaled, after_step=lambda: waits.append(tables[0].waits)),
+        folder,
+        watches=watches,
+    )
+    assert [later - earlier for earlier, later in zip(waits[1:], waits[2:], strict=False)] == [1] * 10
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_the_record_is_the_same(folder, monkeypatch, scaled):
+    def record():
+        run = unchanged(lambda: train_clipped(5, scaled=scaled), folder).run
+        tables = (run.table(name).drop_columns("seq").to_pylist() for name in ("stats", "scalars"))
+        return [sorted(rows, key=lambda row: (row["step"], row["name"], row.get("call", 0))) for rows in tables]
+
+    prompt = record()
+    monkeypatch.setenv("TRAINDBG_LATE_ROWS", "1")
+    assert record() == prompt
+
+
+def test_a_fault_is_halted_before_the_update(folder, tables):
+    model = log_first()
+    fault = watched(lambda: train(model, batches(6, 3)), folder).fault
+    assert (fault.step, *place(fault)) == (3, "forward", "log", "0")
+    assert all(weight.isfinite().all() for weight in model.parameters())
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_an_optimizer_fault_is_seen_a_step_later_and_dated_right(folder, tables, steps):
+    model = nn.Embedding(10, 4)
+    optimizer = torch.optim.Adam(model.parameters(), eps=0)
+
+    def job():
+        for _ in range(steps):
+            model(torch.tensor([1])).sum().backward()
+            optimizer.step()  # guilty
+
+    outcome = watched(job, folder)
+    assert (outcome.halted, outcome.fault.step, *place(outcome.fault)[:2]) == (steps > 1, 0, "optimizer", "adam")
