@@ -64,6 +64,8 @@ UNREADABLE = {
     "shrunken under an offset": lambda: shrunk(sample()[2:], 92),
     "shrunken under strides": lambda: shrunk(sample()[:, ::5], 92),
     "shrunken under a broadcast": lambda: shrunk(sample()[3].expand(5, 6), 92),
+    "shrunken integers": lambda: shrunk(sample().long(), 184),
+    "shrunken integers under an offset": lambda: shrunk(sample().long()[2:], 40),
     "lazy": nn.UninitializedParameter,
     "wrapper": lambda: torch.Tensor._make_wrapper_subclass(Wrapper, (3,)),
     "functional": lambda: torch._to_functional_tensor(sample()),
@@ -86,6 +88,7 @@ READABLE = {
     "conjugate": lambda x: (torch.complex(x, x + 1).conj(), torch.complex(x, -x - 1)),
     "conjugate's imaginary part": lambda x: (torch.complex(x, x).conj().imag, -x),
     "complex half": lambda x: (torch.complex(x, x).chalf(), torch.complex(x, x)),
+    "negated integers": lambda x: (torch._neg_view(x.long()), -x),
     "uint16": lambda x: (x.abs().to(torch.uint16), x.abs()),
     "coo": lambda x: (x.relu().to_sparse(), x.relu()),
     "hybrid coo": lambda x: (x.relu().to_sparse(1), x.relu()),
@@ -115,6 +118,12 @@ def test_duplicates_are_summed_and_left_alone(measure):
     sparse = torch.sparse_coo_tensor([[1, 3, 1]], [2.0, 5.0, -7.0], (6,))
     assert_describes(measure(sparse), sparse.to_dense().numpy())
     assert not sparse.is_coalesced() and sparse._values().tolist() == [2, 5, -7]
+
+
+def test_a_measured_storage_can_still_be_resized(measure):
+    tokens = torch.arange(6)
+    measure(tokens)
+    assert len(tokens.resize_(100)) == 100
 
 
 def test_a_huge_broadcast_is_not_materialised(measure):

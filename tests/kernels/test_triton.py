@@ -34,7 +34,8 @@ def test_the_kernel_compiles(capability):
 
 @needs_triton
 def test_the_kernel_passes_in_the_interpreter():
-    command = [sys.executable, "-m", "pytest", "-q", "-x", "-k", "interpreted", str(Path(__file__).parent)]
+    chosen = "interpreted and not test_a_table"  # Those launch hundreds of times, and test no kernel.
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-k", chosen, str(Path(__file__).parent)]
     tests = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert tests.returncode == 0 and "skipped" not in tests.stdout, tests.stdout
 

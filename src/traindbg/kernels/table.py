@@ -19,6 +19,7 @@ from traindbg.kernels.devices import Devices
 from traindbg.kernels.memory import dense_memory
 from traindbg.kernels.merging import EMPTY, finite_count
 from traindbg.kernels.pending import COLUMNS, ROW_BYTES, PendingRow
+from traindbg.kernels.small_copies import small_copy
 from traindbg.kernels.transfers import LateRows as LateRows
 from traindbg.kernels.transfers import Waiter, fetch_now
 from traindbg.records import COUNT, NAN, NEG_INF, ZEROS, Stats
@@ -250,16 +251,14 @@ class StatsTable:
 
     def _add_from_cpu(self, tensor: Tensor, scan: Scan) -> bool:
         kind = type(tensor)
-        if (kind is Tensor or kind is Parameter) and (format := FORMAT_OF.get(tensor.dtype)) is not None:
-            address, size, repeats = dense_memory(tensor)
-            if size:
-                index = self._claim_row()
-                self._make_room()
-                if scan(format, address, size, self._address + index * ROW_BYTES, get_num_threads()):
-                    self._non_finite.append(index)
-                if repeats > 1:
-                    self._values[index, COUNT : ZEROS + 1] *= repeats
-                return True
+        if kind is Tensor or kind is Parameter:
+            if (format := FORMAT_OF.get(tensor.dtype)) is not None:
+                address, size, repeats = dense_memory(tensor)
+                if size:
+                    return self._scan_memory(scan, format, address, size, repeats)
+            if found := small_copy(tensor):
+                copy, format = found
+                return self._scan_memory(scan, format, copy.ctypes.data, copy.nbytes, 1)
         try:
             with isolated():
                 contents = contents_of(tensor)
@@ -269,6 +268,15 @@ class StatsTable:
         except REFUSALS:
             return False
         return self._append(stats)
+
+    def _scan_memory(self, scan: Scan, format: int, address: int, size: int, repeats: int) -> bool:
+        index = self._claim_row()
+        self._make_room()
+        if scan(format, address, size, self._address + index * ROW_BYTES, get_num_threads()):
+            self._non_finite.append(index)
+        if repeats > 1:
+            self._values[index, COUNT : ZEROS + 1] *= repeats
+        return True
 
     def _append(self, stats: Stats) -> bool:
         index = self._claim_row()

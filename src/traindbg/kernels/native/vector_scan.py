@@ -98,11 +98,27 @@ class _Scan:
             with seen:
                 self._loop(data, length, *always, self._add_zeros)
             with unseen:
-                self._loop(data, length, *always, self._add_least)
+                self._loop_without_zeros(data, length, *always, self._add_least)
                 with self.builder.if_then(self._has_seen_zero()):
                     self._loop(data, length, self._add_zeros)
 
-    def _loop(self, data: Any, length: Any, *steps: Callable[[Any], None]) -> None:
+    def _loop_without_zeros(self, data: Any, length: Any, *steps: Callable[[Any], None]) -> None:
+        """A multiply-add takes longer than an iteration, so where registers allow, two sums of squares take turns."""
+        if self.format.name != "float32":
+            self._loop(data, length, *steps)
+            return
+        builder, squares = self.builder, self.sums[2]
+        resting = self._variable(_splat(self.reals, 0.0))
+
+        def swap(_lanes: Any) -> None:
+            worked, rested = builder.load(squares), builder.load(resting)
+            builder.store(rested, squares)
+            builder.store(worked, resting)
+
+        self._loop(data, length, *steps, swap, unrolled=2)
+        self._update(squares, builder.fadd, self._drain(resting))
+
+    def _loop(self, data: Any, length: Any, *steps: Callable[[Any], None], unrolled: int = 1) -> None:
         builder = self.builder
         with cgutils.for_range(builder, length) as loop:
             lanes = builder.load(builder.gep(data, [loop.index]), align=1)
@@ -110,11 +126,11 @@ class _Scan:
             for step in steps:
                 step(lanes)
             body = builder.block
-        # Unrolled, it runs out of registers. A loop's metadata must name itself first.
+        # Unrolled as far as LLVM likes, it runs out of registers. A loop's metadata must name itself first.
         module = builder.module
-        no_unrolling = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
+        unrolling = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.count"), ir.IntType(32)(unrolled)])
         options = ir.MDValue(module, [], name=str(len(module.metadata)))
-        options.operands = (options, no_unrolling)
+        options.operands = (options, unrolling)
         body.terminator.set_metadata("llvm.loop", options)
 
     def _add_all_sums(self, lanes: Any) -> None:
