@@ -105,6 +105,7 @@ def tensor_hooks(tensor: Tensor) -> list[dict[int, Any]]:
 # Modules
 
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+CHECKPOINTED = "_checkpoint_wrapped_module"  # The one child of what `checkpoint_wrapper` makes.
 UNSAVED_BUFFERS = "_non_persistent_buffers_set"
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -225,6 +226,18 @@ def node_of(tensor: Tensor) -> Node | None:
         return None
 
 
+_hook_carrier = torch.empty(0, device="cpu")
+
+
+def hook_gradient(node: Node, position: int, hook: Callable[[Tensor | None], object]) -> None:
+    """Calls `hook` with the gradient of one of a node's results. Pickling the tensor does not meet it."""
+    if position:
+        node.register_prehook(lambda gradients: hook(gradients[position]))  # type: ignore[arg-type,return-value]
+    else:  # What `Tensor.register_hook` does, less the handle that takes most of its time.
+        _hook_carrier._backward_hooks = {0: hook}  # type: ignore[dict-item]
+        node._register_hook_dict(_hook_carrier)
+
+
 def custom_function(node: Node) -> type | None:
     """The `autograd.Function` that made this node."""
     return getattr(node, "_forward_cls", None)
@@ -300,10 +313,10 @@ _AVERAGING_HOOKS = ("default_hooks", "powerSGD_hook", "mixed_precision_hooks", "
 def default_store() -> tuple[Any, bool]:
     """The default group's store, and whether it still answers once rank 0 has exited."""
     store = inner = torch.distributed.distributed_c10d._get_default_store()
-    while isinstance(inner, torch.distributed.PrefixStore):
+    while isinstance(inner, torch._C._distributed_c10d.PrefixStore):
         inner = inner.underlying_store
     agent_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    return store, agent_serves or isinstance(inner, torch.distributed.FileStore)
+    return store, agent_serves or isinstance(inner, torch._C._distributed_c10d.FileStore)
 
 
 def keeps_replicas_equal(wrapper: Any) -> bool:
@@ -359,7 +372,7 @@ def fsdp_ranks(root: nn.Module | None) -> list[int]:
 
 def fsdp_compute_dtypes(root: nn.Module | None) -> dict[int, torch.dtype]:
     """What mixed precision casts each parameter to, by its `id`. The innermost `fully_shard` decides."""
-    dtypes = {}
+    dtypes: dict[int, torch.dtype] = {}
     for module in () if root is None else root.modules():
         if (state := _fsdp_state(module)) is not None:
             floating = (parameter for parameter in module.parameters() if parameter.is_floating_point())

@@ -25,6 +25,7 @@ QUIET_SECONDS = 10.0  # A halted rank waits this long for ranks that show no sig
 LONGEST_WAIT_SECONDS = 900.0
 STRANDED_SECONDS = 2.0  # A rank that is past the halted step, and stands still this long, waits in a collective.
 SHARDS_KEY = "shards/{rank}"
+WEIGHTS_KEY = "weights/{rank}"
 _HALT, _PULSE = "halt", "pulse"
 
 Answer = TypeVar("Answer")
@@ -54,6 +55,7 @@ class Crew:
     def __init__(self) -> None:
         self.rank, self.size = 0, 1
         self.store: Any = None  # Only while there is a process group of several ranks.
+        self.store_outlives_ranks = False  # torch logs each call to a store whose server has exited.
         self.is_at_fault = False
         self.step_now: Callable[[], int] = int
         self.on_join: list[Callable[[], object]] = []
@@ -123,13 +125,13 @@ class Crew:
             callback()
         if self.size == 1 or dist.get_backend() == "fake":
             return
-        store, outlives_ranks = internals.default_store()
-        store = dist.PrefixStore("traindbg", store)
-        for key in (_HALT, SHARDS_KEY.format(rank=self.rank)):
+        store, self.store_outlives_ranks = internals.default_store()
+        store = dist.PrefixStore("traindbg", store)  # type: ignore[attr-defined]
+        for key in (_HALT, SHARDS_KEY.format(rank=self.rank), WEIGHTS_KEY.format(rank=self.rank)):
             if store.check([key]):
                 store.delete_key(key)
         self.store, leaving = store, threading.Event()
-        arguments = (store, outlives_ranks, threading.get_ident(), leaving)
+        arguments = (store, threading.get_ident(), leaving)
         thread = threading.Thread(target=self._watch, args=arguments, name="traindbg-crew", daemon=True)
         thread.start()
         self._watcher = thread, leaving
@@ -142,7 +144,7 @@ class Crew:
             if watcher[0] is not threading.current_thread():
                 watcher[0].join(2 * TICK_SECONDS)
 
-    def _watch(self, store: Any, outlives_ranks: bool, job_thread: int, leaving: threading.Event) -> None:
+    def _watch(self, store: Any, job_thread: int, leaving: threading.Event) -> None:
         position, since = None, 0.0
         with suppress(Exception):  # The store is gone, and so is the launch.
             while not leaving.wait(TICK_SECONDS):
@@ -153,8 +155,8 @@ class Crew:
                 if (latest := self._position(job_thread)) != position:
                     position, since = latest, time.monotonic()
                 still = time.monotonic() - since
-                # torch logs each call to a store whose server has exited, as rank 0 may in a healthy job.
-                may_ask = outlives_ranks or (still >= TICK_SECONDS / 2 and latest[-1])
+                # Where rank 0 is the server, it may have ended well, so only a rank that seems to wait asks.
+                may_ask = self.store_outlives_ranks or (still >= TICK_SECONDS / 2 and latest[-1])
                 if self._order is None and may_ask and store.check([_HALT]):
                     self._order = _parse(store.get(_HALT))
                 if self.must_halt and not self._has_stopped and still >= STRANDED_SECONDS:

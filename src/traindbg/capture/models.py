@@ -37,11 +37,12 @@ class Member:
     is_compiled: bool
     is_wrapper: bool  # It only passes the call on to the module of the same path.
     is_leaf: bool
+    input: TensorName = field(init=False)
     output: TensorName = field(init=False)
     output_grad: TensorName = field(init=False)
 
     def __post_init__(self) -> None:
-        self.output, self.output_grad = self.name("output"), self.name("output_grad")
+        self.input, self.output, self.output_grad = self.name("input"), self.name("output"), self.name("output_grad")
 
     def name(self, role: Role, number: int = 0) -> TensorName:
         return TensorName(self.model.name, f"{self.path}:{role}" + (f".{number}" if number else ""), self.path, role)
@@ -180,7 +181,8 @@ class Models:
         inner = internals.unwrapped(module)
         children = vars(module).get(internals.CHILDREN, {})
         is_compiled = internals.is_compiled(module)
-        is_wrapper = inner is not module and not is_compiled
+        passes_on = inner is not module or internals.CHECKPOINTED in children
+        is_wrapper = passes_on and not is_compiled
         model.members[id(module)] = Member(weakref.ref(module), model, path, is_compiled, is_wrapper, not children)
         if inner is module and (model.name, path, type(module)) not in self._described:
             self._described.add((model.name, path, type(module)))
@@ -194,7 +196,7 @@ class Models:
                 model.weights.append(weight)
         for key, child in children.items():
             if isinstance(child, nn.Module):
-                self._scan(model, child, path if inner is not module else f"{path}.{key}".lstrip("."), seen)
+                self._scan(model, child, path if passes_on else f"{path}.{key}".lstrip("."), seen)
 
     def _free_name(self, class_name: str) -> str:
         """A dead model with no weights gives up its name, so `nn.MSELoss()(a, b)` in a loop has just one."""

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from traindbg import torch_internals as internals
 from traindbg.capture.context import RANKS, Context
 from traindbg.capture.models import Model, instances_of
+from traindbg.capture.replica_alarm import ReplicaAlarm
 from traindbg.capture.weights import weights_of
 from traindbg.patching import patch
 from traindbg.records import Fact
@@ -53,7 +54,8 @@ class Parallelism:
         if context.crew.size > 1 and not self._is_listening:
             self._is_listening = True
             context.clock.on_before_update.append(context.scope.guarded(RANKS, self._describe))
-            context.writer.listen(Fingerprinter(context.writer.part, context.options.ignore), RANKS)
+            fingerprinter = Fingerprinter(context.writer.part, context.options.ignore, ReplicaAlarm(context.crew))
+            context.writer.listen(fingerprinter, RANKS)
 
     def _note_wrapper(self, wrapper: DistributedDataParallel) -> None:
         self._wrappers[wrapper] = None  # Its group gets a name once it trains.
@@ -81,8 +83,9 @@ class Parallelism:
         models, facts = self._context.models, self._context.sheet.facts
         if (member := models.member(internals.unwrapped(wrapper))) is None:
             return None
-        group = self._group_name(dist.get_process_group_ranks(wrapper.process_group))
-        facts.append(Fact(DATA_PARALLEL, member.model.name, text=group))
+        ranks = dist.get_process_group_ranks(wrapper.process_group)
+        group = self._group_name(ranks)
+        facts.append(Fact(DATA_PARALLEL, member.model.name, value=min(ranks), text=group))
         for name, parameter in wrapper.module.named_parameters():
             weight = models.weight(parameter)
             if weight is not None and parameter.requires_grad and name not in wrapper.parameters_to_ignore:
@@ -96,4 +99,4 @@ class Parallelism:
                 offset = ",".join(map(str, internals.shard_offset(tensor)))
                 facts.append(Fact(SHARD, model.name, weight.name.name, text=offset))
         if ranks := internals.fsdp_ranks(model.root()):
-            facts.append(Fact(DATA_PARALLEL, model.name, text=self._group_name(ranks)))
+            facts.append(Fact(DATA_PARALLEL, model.name, value=min(ranks), text=self._group_name(ranks)))

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NoReturn
 
 from torch import Tensor
 
 from traindbg.capture.context import Context
+from traindbg.capture.doubt import RECEIVED
+from traindbg.capture.whole_weights import sharded_weights
 from traindbg.errors import Halt
 from traindbg.records import Finding
 from traindbg.replay.blame import Cause
@@ -28,6 +31,8 @@ class Verdicts:
         self._findings: dict[str, Finding] = {}
         self._latest_warning: str | None = None
         self._halts = 0
+        context.crew.step_now = lambda: context.clock.step
+        context.crew.on_stranded = self._end_stranded_rank
 
     @property
     def halts(self) -> bool:
@@ -40,7 +45,7 @@ class Verdicts:
                 return
             finding = replace(cause.finding, severity="warning", step=step, notes=[consequence, *cause.finding.notes])
             self._record(finding)
-            print_alert(finding)
+            self._alert(finding)
         else:
             self._recur(key, step)
         self._latest_warning = key
@@ -73,43 +78,65 @@ class Verdicts:
             notes.append("The job was halted before the update, so the weights are clean.")
         elif not consequence:
             notes.append("The job went on, and applied the non-finite gradients.")
+        if halts and weights_are_clean and sharded_weights(self._context.models):
+            notes.append("The weights are sharded, so each rank's file holds its own shards only.")
         if earlier is not None and earlier.step < step:
             notes.append(f"It first happened at step {earlier.step}, without harm.")
         finding = replace(finding, step=step, notes=[*notes, *finding.notes])
         self._record(finding)
         self.is_spoilt = True
         self.halted = halts
-        with self._context.scope.muted():
+        is_victim = finding.doubt == RECEIVED
+        with self._context.scope.muted(), self._context.crew.at_fault():
             if self.halts:
-                self._record(replace(finding, saved=self._save(cause, weights_are_clean)))
-            elif not ended:
-                print_alert(finding)
-            if self._context.options.pdb:
+                self._record(replace(finding, saved=self._save(cause, weights_are_clean, is_victim=is_victim)))
+            elif not (ended or is_victim):
+                self._alert(finding)
+            if self._context.options.pdb and not is_victim:
                 self._context.scope.guarded("the debugger", open_debugger)(cause)
         if halts:
-            raise Halt
+            self._halt_with_the_other_ranks()
 
     def halt(self, finding: Finding, data: dict[str, Tensor]) -> None:
         """Stops the job before its update for another reason than a non-finite value."""
         self._record(finding)
         self.halted = True
-        with self._context.scope.muted():
+        with self._context.scope.muted(), self._context.crew.at_fault():
             self._record(replace(finding, saved=self._save(Cause(finding, data), weights_are_clean=True)))
-        raise Halt
+        self._halt_with_the_other_ranks()
 
     def refuse_if_halted(self) -> None:
-        """A bare `except` may have swallowed the halt."""
+        """A bare `except` may have swallowed the halt, or another rank may have been halted."""
+        if not self.halted and self._context.crew.must_halt:
+            self._halt_with_the_other_ranks()
         if self.halted:
             self._halts += 1
             if self._halts >= _HALTS_SWALLOWED and self.on_stuck is not None:
                 self.on_stuck()
             raise Halt
 
-    def _save(self, cause: Cause, weights_are_clean: bool) -> dict[str, str]:
+    def _halt_with_the_other_ranks(self) -> NoReturn:
+        self.halted = True
+        self._context.crew.stop_together(patiently=self._context.options.pdb)
+        raise Halt
+
+    def _end_stranded_rank(self) -> None:
+        """On another thread: the job's own waits in a collective that a halted rank will never join."""
+        self.halted = True
+        self._context.crew.stop_together(patiently=self._context.options.pdb)
+        if self.on_stuck is not None:
+            self.on_stuck()
+
+    def _save(self, cause: Cause, weights_are_clean: bool, *, is_victim: bool = False) -> dict[str, str]:
+        if is_victim and self._context.crew.rank and not sharded_weights(self._context.models):
+            return {}  # A thousand replicas need not each save the same weights.
         guarded, rescue = self._context.scope.guarded, self._context.rescue
         batch = guarded("the saved batch", rescue.save_batch)(cause.data)
         weights = guarded("the saved weights", rescue.save_weights)(self.strays()) if weights_are_clean else None
         return (batch or {}) | (weights or {})
+
+    def _alert(self, finding: Finding) -> None:
+        print_alert(replace(finding, rank=self._context.writer.rank))
 
     def _recur(self, key: str, step: int) -> None:
         finding = self._findings[key]

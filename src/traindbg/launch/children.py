@@ -40,10 +40,10 @@ def follow_children(folder: Path, options: Options) -> None:
 
 def follow_this_process() -> None:
     """For a new interpreter, as it starts."""
-    if _HANDOVER not in os.environ:
+    if _HANDOVER not in os.environ or _program(sys.orig_argv[1:]).endswith(_COMPILE_WORKER):
         return
     _follow_multiprocessing()
-    if not never_trains(sys.orig_argv[1:]):
+    if not is_launcher(sys.orig_argv[1:]):
         child = _Child.begin(os.environ[_HANDOVER])
         atexit.register(lambda: child.end(getattr(sys, "last_value", None)))  # The first in is the last to run.
 
@@ -54,10 +54,13 @@ def leave_inherited_run() -> None:
         _Child.current.abandon()
 
 
-def never_trains(command: list[str]) -> bool:
-    """Whether what follows `python` is a launcher or a compile worker. They import torch, and need no hooks."""
-    program = next((word for word in command if not word.startswith("-")), "")
-    return os.path.basename(program) in _LAUNCHERS or program.endswith(_COMPILE_WORKER)
+def is_launcher(command: list[str]) -> bool:
+    """`command` is what follows `python`. A launcher imports torch, and needs no hooks."""
+    return os.path.basename(_program(command)) in _LAUNCHERS
+
+
+def _program(command: list[str]) -> str:
+    return next((word for word in command if not word.startswith("-")), "")
 
 
 class _Child:

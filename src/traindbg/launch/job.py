@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 OLDEST_TORCH = (2, 9)
 SECONDS_AFTER_SIGTERM = 20.0  # torchrun and `mp.spawn` kill after 30.
+SECONDS_FOR_LATE_RANKS = 5.0
 
 OwnImports = Callable[[], AbstractContextManager[None]]
 
@@ -180,10 +181,17 @@ class Job:
 
         from traindbg.report.terminal import print_job_end, print_ranks_end
 
-        if reports and is_on_disk and (run := self._run_of_many()) is not None:
+        if reports and is_on_disk and (run := self._wait_for_own_ranks()) is not None:
             print_ranks_end(run)
         elif self._writer.has_part:
             print_job_end(self._writer, state)
+
+    def _wait_for_own_ranks(self) -> Run | None:
+        """A rank that started the others, as Lightning's first does, ends beside them and not after them."""
+        deadline = time.monotonic() + SECONDS_FOR_LATE_RANKS * (self._shared is None and self._writer.has_part)
+        while (run := self._run_of_many()) is not None and run.state == "running" and time.monotonic() < deadline:
+            time.sleep(0.1)
+        return run
 
     def _run_of_many(self) -> Run | None:
         """The run, if other processes have parts in it."""

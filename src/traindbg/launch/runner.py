@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from traindbg.errors import HALTED_STATUS, Halt
-from traindbg.launch.children import follow_children, leave_inherited_run, never_trains
+from traindbg.launch.children import follow_children, is_launcher, leave_inherited_run
 from traindbg.launch.exiting import report_ending, wait_for_threads_and_atexit
 from traindbg.launch.job import Job
 from traindbg.launch.shadowing import Shadowing
@@ -29,7 +29,7 @@ def run_and_exit(target: Target, out: Path | None, options: Options) -> NoReturn
         job = Job(out, target.command, options, shadowing.libraries_first)
         follow_children(job.folder, options)
     job.on_stuck = job.end_at_once
-    job.start(with_hooks=not never_trains(target.command))
+    job.start(with_hooks=not is_launcher(target.command))
 
     error = _execute(target)
     if type(error).__name__ in _CHILD_FAILED and job.any_rank_halted:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -43,6 +44,7 @@ class Script:
     zero_seed: bool = False  # Backpropagate zeros, which leaves only what no loss scale can cure.
     keep: Collection[int] = ()  # The ops whose evidence is wanted.
     rearrange: Callable[[Held | Call, Tensor], Tensor] | None = None  # Changes held tensors and calls' results.
+    whole: Mapping[int, Tensor] = field(default_factory=dict)  # By `id`, what sharded parameters are parts of.
 
 
 @dataclass
@@ -63,12 +65,14 @@ class _ReachedOptimizer(BaseException):
 
 def play(script: Script) -> Outcome:
     outcome = Outcome()
-    with Sandbox(script.devices, run_hooks=script.run_hooks) as sandbox:
+    with Sandbox(script.devices, run_hooks=script.run_hooks, whole=script.whole) as sandbox:
         player = _Player(script, sandbox, outcome)
         try:
             player.play()
         except CannotReplay as obstacle:
             outcome.obstacle = str(obstacle)
+            if script.backward.loss is not None and not math.isfinite(script.backward.loss):
+                outcome.loss = outcome.loss or obstacle.sent
         except (Exception, SystemExit) as error:
             if script.backward.raised:
                 outcome.loss = player.latest_nan
@@ -141,7 +145,9 @@ class _Player:
         elif operand.call in self._results:
             value = self._results[operand.call][operand.index]
         else:
-            value = self._held_value(Held(operand.original, operand.version, operand.requires_grad, operand.shape, None))
+            value = self._held_value(
+                Held(operand.original, operand.version, operand.requires_grad, operand.shape, None)
+            )
         return value
 
     def _held_value(self, held: Held) -> Tensor:
@@ -182,6 +188,8 @@ class _Player:
         for module in self._sandbox.adopt(root):
             prefix = (self._script.names.of_module(module) or ("", ""))[1]
             for name, parameter in module.named_parameters(prefix, recurse=False):
+                if internals.is_dtensor(parameter):
+                    raise CannotReplay(f"a replay needs all of {name}, and this rank holds a shard")
                 self._tracer.givens[internals.storage_id(parameter)] = Given("parameter", name)
             for name, buffer in module.named_buffers(prefix, recurse=False):
                 self._tracer.givens[internals.storage_id(buffer)] = Given("state", f"the buffer {name}")

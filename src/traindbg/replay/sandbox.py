@@ -7,7 +7,7 @@ import sys
 import threading
 import warnings
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
 
@@ -27,12 +27,15 @@ class Sandbox(ExitStack):
     A stand-in shares its tensor's memory, but has a gradient, hooks and a version count of its own.
     """
 
-    def __init__(self, devices: Collection[torch.device], *, run_hooks: bool) -> None:
+    def __init__(
+        self, devices: Collection[torch.device], *, run_hooks: bool, whole: Mapping[int, Tensor] | None = None
+    ) -> None:
         super().__init__()
         self.skipped_hooks = False
         self.snapshot = Snapshot()
         self._devices = devices
         self._run_hooks = run_hooks
+        self._whole = whole or {}
         self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
         self._adopted: set[int] = set()
         self._backed_up: set[tuple[Any, ...]] = set()
@@ -60,8 +63,10 @@ class Sandbox(ExitStack):
         if known is not None:
             return known[1]
         with internals.hidden():
-            if type(tensor) is nn.Parameter and not tensor.is_inference():
-                twin: Tensor = nn.Parameter(tensor.data, tensor.requires_grad)
+            if id(tensor) in self._whole:
+                twin: Tensor = nn.Parameter(self._whole[id(tensor)], tensor.requires_grad)
+            elif type(tensor) is nn.Parameter and not tensor.is_inference():
+                twin = nn.Parameter(tensor.data, tensor.requires_grad)
                 vars(twin).update(vars(tensor))
             elif type(tensor) is Tensor:
                 twin = tensor.clone() if tensor.is_inference() else tensor.data.requires_grad_(tensor.requires_grad)
@@ -98,15 +103,18 @@ class Sandbox(ExitStack):
         self.callback(restore_dict, state, dict(state))
         for name, value in list(state.items()):
             if name in internals.HOOK_TABLES:
-                state[name] = OrderedDict((key, hook) for key, hook in value.items() if self._may_run(hook))
+                hooks = ((key, self._hook_to_run(module, name, hook)) for key, hook in value.items())
+                state[name] = OrderedDict((key, hook) for key, hook in hooks if hook is not None)
             elif name != internals.CHILDREN and tensors_in(value):
                 state[name] = swap_leaves(value, Tensor, self.stand_in)
 
-    def _may_run(self, hook: Any) -> bool:
+    def _hook_to_run(self, module: nn.Module, table: str, hook: Any) -> Any:
+        if internals.is_parallelism_hook(hook):  # It would talk to other ranks, and change the job's own state.
+            return internals.casts_of_hook(module, table, hook)
         # Weight norm, spectral norm and pruning are hooks, and part of the model.
         allowed = self._run_hooks or type(hook).__module__.startswith("torch.nn.utils.")
         self.skipped_hooks |= not allowed
-        return allowed
+        return hook if allowed else None
 
     def rewind(self, states: list[ModuleState]) -> None:
         """Puts adopted modules back as they were at an earlier call."""

@@ -32,6 +32,8 @@ _STATE = Given("state", "a tensor that the model keeps")
 class CannotReplay(BaseException):
     """Ends a replay, past any `except Exception` in the user's code. Its text completes "... because"."""
 
+    sent: Event | None = None  # The non-finite values that the step was about to send to other ranks.
+
 
 class Tracer(internals.TorchDispatchMode):
     def __init__(self, sandbox: Sandbox, deadline: float, keep: Collection[int]) -> None:
@@ -54,7 +56,10 @@ class Tracer(internals.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if "c10d" in getattr(func, "namespace", ""):
-            raise CannotReplay("the step talks to other ranks, which a replay never does")
+            obstacle = CannotReplay("the step talks to other ranks, which a replay never does")
+            events = filter(None, map(self.event_of, tensors_in(args)))
+            obstacle.sent = next((event for event in events if event.given is None and event.origin), None)
+            raise obstacle
         if time.monotonic() > self._deadline:
             raise CannotReplay("the replay took too long")
         if any(issubclass(kind, Tensor) and hasattr(kind, "__tensor_flatten__") for kind in types):

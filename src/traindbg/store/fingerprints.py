@@ -7,8 +7,9 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
-from traindbg.records import Fact, RowLabel, Rows, TensorName
+from traindbg.records import RMS, Fact, RowLabel, Rows, TensorName
 from traindbg.store.documents import to_document
 from traindbg.store.files import write_json
 
@@ -16,7 +17,7 @@ FINGERPRINTS_FILE = "fingerprints.json"
 BATCHES_COMPARED = 16
 
 # The keys of facts. The text of the first three names a data-parallel group.
-DATA_PARALLEL = "data_parallel"  # The group's ranks should feed this model different batches.
+DATA_PARALLEL = "data_parallel"  # The group's ranks should feed this model different batches. Its value: the lowest.
 REPLICATED = "replicated"  # They should hold equal copies of this weight.
 UNSYNCED = "unsynced"  # From this step on, the job lets their copies part on purpose.
 SHARD = "shard"  # The text is where this rank's part of the weight starts within the whole.
@@ -32,8 +33,18 @@ class Fingerprints:
     batches: list[list[int]] = field(default_factory=list)  # Of the first steps' inputs, and of their outputs.
 
 
+class Alarm(Protocol):
+    """Compares the root mean square of each replicated weight with another rank's, while the job runs."""
+
+    def wants(self, steps_hashed: int) -> bool: ...
+    def note(self, group: str, leader: int, model: str, step: int, sizes: dict[str, float]) -> None: ...
+    def exchange(self) -> None: ...
+
+
 @dataclass
 class _Group:
+    name: str
+    leader: int
     prints: Fingerprints
     replicated: set[str] = field(default_factory=set)
     steps_hashed: int = 0
@@ -43,7 +54,8 @@ class _Group:
 class Fingerprinter:
     """Listens to a writer."""
 
-    def __init__(self, part: Path, ignore: Collection[str]) -> None:
+    def __init__(self, part: Path, ignore: Collection[str] = (), alarm: Alarm | None = None) -> None:
+        self._alarm = alarm
         self._path = part / FINGERPRINTS_FILE
         self._ignore = ignore
         self._groups: dict[str, _Group] = {}
@@ -64,6 +76,8 @@ class Fingerprinter:
         if self._groups:
             with suppress(OSError):  # The writer tells of a failing disk.
                 write_json(self._path, {name: to_document(group.prints) for name, group in self._groups.items()})
+        if self._alarm is not None:
+            self._alarm.exchange()
 
     def restart(self) -> None:
         self._weights, self._batches = {}, {}
@@ -86,7 +100,7 @@ class Fingerprinter:
     def _note_fact(self, fact: Fact, step: int) -> None:
         group = self._groups.get(fact.text or "")
         if fact.key == DATA_PARALLEL and fact.text and fact.model:
-            self._groups[fact.text] = _Group(Fingerprints(fact.model, step))
+            self._groups[fact.text] = _Group(fact.text, int(fact.value or 0), Fingerprints(fact.model, step))
         elif fact.key == REPLICATED and group and fact.name and "replicas_differ" not in self._ignore:
             group.replicated.add(fact.name)
         elif fact.key == UNSYNCED and group:
@@ -103,6 +117,9 @@ class Fingerprinter:
         if not group.replicated or not group.replicated <= weights.keys():
             return
         entry = [step, zlib.crc32(b"".join(weights[name] for name in sorted(group.replicated)))]
+        if self._alarm is not None and self._alarm.wants(group.steps_hashed):
+            sizes = {name: memoryview(weights[name]).cast("d")[RMS] for name in weights if name in group.replicated}
+            self._alarm.note(group.name, group.leader, prints.model, step, sizes)
         power = group.steps_hashed & -group.steps_hashed
         group.latest[power] = [*group.latest.get(power, [])[-1:], entry]
         group.steps_hashed += 1
