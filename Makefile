@@ -24,9 +24,10 @@ lint: $(INSTALLED)
 	$(BIN)/mypy src
 	$(BIN)/lint-imports
 
+# One missed target does not cost the other figures.
 bench: $(INSTALLED)
-	$(BIN)/python benchmarks/kernel.py
-	$(BIN)/python benchmarks/memory.py
+	missed=0; for name in kernel memory stacks check ranks; do $(BIN)/python benchmarks/$$name.py || missed=1; done; \
+	exit $$missed
 
 # Installs nothing, as a borrowed GPU machine may have no network. A failed test does not cost the figures.
 gpu-check: export PYTHONPATH := $(CURDIR)/src
