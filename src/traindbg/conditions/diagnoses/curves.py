@@ -65,13 +65,16 @@ class Plateau(Diagnosis):
 
 
 class Overfitting(Diagnosis):
-    kind, severity, reads = "overfitting", "info", (facts.EVALUATION,)
+    kind, severity, reads = "overfitting", "info", (facts.EVALUATION, facts.OPTIMIZER)
 
     def start(self) -> None:
         self._best: tuple[float, int, float] | None = None  # Evaluation loss, step, training loss.
         self._worse = 0
 
     def observe(self, step: Step) -> None:
+        if facts.OPTIMIZER in step.facts:  # What was evaluated in this step was still the previous model.
+            self.start()
+            return
         losses = [fact.value for fact in step.facts.get(facts.EVALUATION, ()) if fact.value is not None]
         if not losses or not self.history.recent_losses:
             return

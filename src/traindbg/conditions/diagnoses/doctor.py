@@ -42,7 +42,7 @@ _DIAGNOSES: dict[type[Diagnosis], tuple[str, ...]] = {
     Plateau: (),
     Overfitting: (),
 }
-_ONSET_SLACK = 32  # Onsets are known only to the nearest inspected step.
+_ONSET_SLACK = 64  # Onsets are known only to the nearest inspected step.
 
 
 class Doctor:

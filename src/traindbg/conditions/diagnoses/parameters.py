@@ -17,6 +17,7 @@ _NEGLIGIBLE_GRADIENT = 1e-4  # Of the model's largest, as that of a bias which a
 class _Stillness:
     since: int
     row: Row
+    until: int = 0  # Its model may have been discarded since.
     rate: float = 0.0
 
 
@@ -46,19 +47,19 @@ class _Stuck(Diagnosis):
             if known is not None and known.row.stats != row.stats:
                 self._cleared.add(key)
             if key not in self._cleared and self.is_suspect(step, key, self.history.parameters.get(key, {})):
-                self._suspects.setdefault(key, _Stillness(step.number, row))
+                self._suspects.setdefault(key, _Stillness(step.number, row)).until = step.number
             else:
                 self._suspects.pop(key, None)
-        keys = self._still_for(step, self.settings["steps"])
-        if keys and (self.is_certain(step, keys) or self._still_for(step, PATIENCE_STEPS)):
+        keys = self._still_for(self.settings["steps"])
+        if keys and (self.is_certain(step, keys) or self._still_for(PATIENCE_STEPS)):
             self.accuse(step, keys)
 
     def finish(self, last: Step) -> None:
-        if self._latest is not None and (keys := self._still_for(self._latest, self.settings["steps"])):
+        if self._latest is not None and (keys := self._still_for(self.settings["steps"])):
             self.accuse(self._latest, keys)
 
-    def _still_for(self, step: Step, steps: float) -> list[Key]:
-        return [key for key, each in self._suspects.items() if step.number - each.since >= steps]
+    def _still_for(self, steps: float) -> list[Key]:
+        return [key for key, each in self._suspects.items() if each.until - each.since >= steps]
 
     def report_on(self, keys: list[Key], message: str, advice: str, **details: Any) -> None:
         model = keys[0][0]
@@ -114,7 +115,10 @@ class NoGradient(_Stuck):
             )
         elif keys[0] in called:
             what = "a gradient"
-            advice = "Look on its way to the loss for `detach`, `.data`, `.item()`, `no_grad` or a dropped result."
+            advice = (
+                "Look on its way to the loss for `detach`, `.data`, `.item()`, `no_grad` or a dropped result, "
+                "and for a `zero_grad` between `backward` and `step`."
+            )
         else:
             what, advice = "a gradient", "Nothing calls it. Use it in `forward`, or remove it."
         # A library's model often has parts that a task leaves unused, as BERT's pooler.
@@ -208,7 +212,7 @@ class WeightNotChanging(_Stuck):
             )
         else:
             advice = f"The learning rate is {rate:.2g}. Check it, and whether something restores the weights."
-        steps = step.number - self._suspects[keys[0]].since
+        steps = self._suspects[keys[0]].until - self._suspects[keys[0]].since
         has = verb(names, "has", "have")
         message = f"{some(names)} {has} gradients and {has} not moved in {steps} steps."
         self.report_on(keys, message, advice, phase="optimizer", trend=[names[0]])

@@ -44,7 +44,8 @@ class DoubleSoftmax(_Sighted):
 
     def message(self, fact: Fact, details: dict[str, Any]) -> str:
         expected = "log-probabilities" if details["op"] == "nll_loss" else "logits"
-        return f"{details['op']} expects {expected}, and gets the probabilities that {details['maker']} made."
+        op = "A distribution's `logits=`, or another logsumexp," if details["op"] == "logsumexp" else details["op"]
+        return f"{op} expects {expected}, and gets the probabilities that {details['maker']} made."
 
 
 class LossBroadcast(_Sighted):
