@@ -70,7 +70,7 @@ class Fact(NamedTuple):
     call: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # Not frozen, which would make it several times slower to build.
 class Rows:
     """What was measured in one step, or in a part of a long one, in execution order."""
 

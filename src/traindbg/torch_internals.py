@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -18,7 +19,42 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils.data import dataloader
 
+from traindbg.errors import TraindbgError
+
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Those without which nothing can be watched. Any other that is missing turns off only the part that uses it.
+ESSENTIAL = (
+    "_C.DisableTorchFunction",
+    "_C._DisableTorchDispatch",
+    "_C._are_functorch_transforms_active",
+    "_C._autograd._get_sequence_nr",
+    "_C._current_autograd_node",
+    "_C._dynamo.eval_frame.set_code_exec_strategy",
+    "_C._get_tracing_state",
+    "_C._is_any_autocast_enabled",
+    "_C._len_torch_function_stack",
+    "_C._pop_torch_function_stack",
+    "_C._push_on_torch_function_stack",
+    "autograd._engine_run_backward",
+    "nn.modules.batchnorm._BatchNorm",
+    "nn.modules.dropout._DropoutNd",
+    "utils.data.dataloader._BaseDataLoaderIter._next_index",
+)
+
+
+def require(names: tuple[str, ...]) -> None:
+    for name in names:
+        try:
+            attrgetter(name)(torch)
+        except AttributeError:
+            raise TraindbgError(
+                f"torch {torch.__version__} has no torch.{name}, which traindbg needs. "
+                "Upgrade traindbg, or use an earlier torch"
+            ) from None
+
+
+require(ESSENTIAL)
 
 
 @contextmanager
@@ -232,7 +268,7 @@ _hook_carrier = torch.empty(0, device="cpu")
 def hook_gradient(node: Node, position: int, hook: Callable[[Tensor | None], object]) -> None:
     """Calls `hook` with the gradient of one of a node's results. Pickling the tensor does not meet it."""
     if position:
-        node.register_prehook(lambda gradients: hook(gradients[position]))  # type: ignore[arg-type,return-value]
+        node.register_prehook(lambda gradients: hook(gradients[position]))
     else:  # What `Tensor.register_hook` does, less the handle that takes most of its time.
         _hook_carrier._backward_hooks = {0: hook}  # type: ignore[dict-item]
         node._register_hook_dict(_hook_carrier)

@@ -396,3 +396,42 @@ def test_a_module_called_by_its_owners_method_keeps_its_name(folder):
     optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
     fault = watched(lambda: train(net.encode, batches(3, 1), optimizer=optimizer), folder).fault
     assert (fault.model, *place(fault)) == ("Net", "forward", "log", "encoder.0")
+
+
+def test_a_weight_spoilt_between_updates_is_blamed_on_the_line_that_wrote_it(folder):
+    def job():
+        table = nn.Embedding(5, 4, padding_idx=0)
+        optimizer = torch.optim.SGD(table.parameters(), lr=0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            table(torch.arange(5)).sum(0).square().sum().backward()
+            optimizer.step()
+            with torch.no_grad():
+                table.weight /= table.weight.norm(dim=1, keepdim=True)  # guilty
+
+    fault = watched(job, folder).fault
+    assert (fault.step, *place(fault)[:2]) == (0, "optimizer", "div")
+    assert "weights" not in fault.saved
+
+
+def test_a_spoilt_buffer_is_not_saved_as_clean(folder):
+    model = mlp(nn.BatchNorm1d(8)).eval()
+    model[1].running_mean.fill_(math.nan)
+    fault = watched(lambda: train(model, batches(2)), folder).fault
+    assert "1.running_mean" in fault.message
+    assert "weights" not in fault.saved
+
+
+@pytest.mark.parametrize(
+    ("function", "said"),
+    [
+        (lambda x: (x * 0 + 1.0000002).acos(), "acos got 1.00000024"),
+        (lambda x: (x + 900).half().square(), "overflowed float16"),
+        (lambda x: x[:0].mean(), "mean got an empty tensor"),
+        (lambda x: x[:1].std(), "std got a single element"),
+        (lambda x: (x @ x.T * 0).logdet(), "singular"),
+    ],
+)
+def test_what_is_said_of_an_op(folder, function, said):
+    fault = watched(lambda: train(mlp(), batches(1), lambda x: (function(x) * x).sum()), folder).fault
+    assert said in fault.message + fault.advice

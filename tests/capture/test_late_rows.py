@@ -1,9 +1,11 @@
 """The design for GPUs, run on the CPU: rows arrive late, and a step waits once."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 from torch import nn
-from watching import batches, log_first, mlp, place, train, unchanged, watched
+from watching import Apply, batches, log_first, mlp, place, train, unchanged, watched
 
 from traindbg.capture import sheet
 
@@ -47,7 +49,7 @@ def test_a_step_waits_once(folder, tables, scaled, watches):
         folder,
         watches=watches,
     )
-    assert [later - earlier for earlier, later in zip(waits[1:], waits[2:], strict=False)] == [1] * 10
+    assert [later - earlier for earlier, later in pairwise(waits[1:])] == [1] * 10
 
 
 @pytest.mark.parametrize("scaled", [False, True])
@@ -81,3 +83,32 @@ def test_an_optimizer_fault_is_seen_a_step_later_and_dated_right(folder, tables,
 
     outcome = watched(job, folder)
     assert (outcome.halted, outcome.fault.step, *place(outcome.fault)[:2]) == (steps > 1, 0, "optimizer", "adam")
+
+
+def test_nothing_is_recorded_while_a_cuda_graph_is_captured(folder, monkeypatch):
+    for method in ("capture_begin", "capture_end"):
+        monkeypatch.setattr(torch.cuda.CUDAGraph, method, lambda graph: None)
+
+    def job():
+        model = train(mlp(), batches(2))
+        torch.cuda.CUDAGraph.capture_begin(None)
+        train(model, batches(5))
+        torch.cuda.CUDAGraph.capture_end(None)
+        train(model, batches(1))
+
+    outcome = watched(job, folder, allow_gaps=True)
+    assert outcome.steps_of("0:output") == [0, 1, 2]
+    assert [(gap.part, gap.step) for gap in outcome.run.gaps] == [("CUDA graphs", 2)]
+
+
+def test_a_replay_that_runs_out_of_memory_still_names_the_module(folder, tables):
+    calls = iter(range(100))
+
+    def root(x):
+        if next(calls) > 2:
+            raise torch.OutOfMemoryError("out of memory")
+        return (x - 0.1).sqrt()
+
+    fault = watched(lambda: train(nn.Sequential(Apply(root), mlp()), batches(4, 2)), folder).fault
+    assert (fault.step, fault.phase, fault.op, fault.module) == (2, "forward", None, "0")
+    assert "OutOfMemoryError" in fault.notes[-1]

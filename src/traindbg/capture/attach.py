@@ -11,6 +11,7 @@ from traindbg.capture.backward_passes import BackwardPasses
 from traindbg.capture.by_hand import HandUpdates
 from traindbg.capture.clock import Clock
 from traindbg.capture.context import GATE, MODULE_STATISTICS, TAPE, Context
+from traindbg.capture.cuda_graphs import CudaGraphs
 from traindbg.capture.judge import Judge
 from traindbg.capture.loaders import Loaders
 from traindbg.capture.models import Models
@@ -80,6 +81,7 @@ class Attachment:
                 hooks.install(cleanup)
             Parallelism(context).install(cleanup)
             Watches(context, judge).install(cleanup)
+            CudaGraphs(context).install(cleanup)
             scope.resume_mode(0)
             self._cleanup = cleanup.pop_all()
         _scopes.add(scope)

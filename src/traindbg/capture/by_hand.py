@@ -29,6 +29,7 @@ from traindbg.replay.frames import Place, place_of, variable_name
 from traindbg.replay.trees import tensors_in
 
 _MAX_STRAYS = 1024
+_MAX_WRITES = 16_384
 
 
 class _Suspicion(NamedTuple):
@@ -42,12 +43,18 @@ class HandUpdates:
     def __init__(self, context: Context, judge: Judge, probes: Probes) -> None:
         self._context, self._judge, self._probes = context, judge, probes
         self._suspicion: _Suspicion | None = None
+        self._writes: dict[int, tuple[str, Place]] = {}  # Between an optimizer's steps, by storage.
         self._strays: dict[str, Weight] = {}
         self._trained: list[Named] = []  # As of the last backward pass.
         self._write: tuple[str | None, Place] = (None, Place())  # The first in-place op on a weight since.
 
     def model_called(self, worse: Sequence[Spoilt]) -> None:
-        self._judge_weights(worse)
+        clock = self._context.clock
+        if clock.driver != "optimizers":
+            self._judge_weights(worse)
+        elif worse := [each for each in worse if each.stats.nan]:
+            op, place = self._writes.get(internals.storage_id(worse[0].tensor), (None, Place()))
+            self._judge.spoilt_by_hand = blame_update(op, worse, place), max(clock.step - 1, 0)
 
     def backward_ended(self, backward: Pass, returned: list[tuple[Any, Tensor | None]] | None) -> None:
         """`returned` pairs the inputs of `torch.autograd.grad` with their gradients."""
@@ -76,6 +83,10 @@ class HandUpdates:
         clock, judge = self._context.clock, self._judge
         if clock.driver == "optimizers" and judge.passes:
             self._write_beside_optimizer(op, args, caller)
+        elif clock.driver == "optimizers" and isinstance(args[0], Tensor):
+            if len(self._writes) > _MAX_WRITES:
+                self._writes.clear()
+            self._writes[internals.storage_id(args[0])] = op, place_of(caller)
         if clock.driver != "backward" or (self._suspicion is None and self._write[0] is not None):
             return
         targets = {internals.storage_id(target) for target in tensors_in(args[0])}

@@ -49,7 +49,7 @@ class Clock:
         self._stepped.add(id(optimizer))
         self._last_used[optimizer] = self.step
         self.has_stepped = True
-        for other, last_used in self._last_used.items():
+        for other, last_used in self._last_used.items() if len(self._last_used) > 1 else ():
             in_use = self.step == 0 if last_used is None else self.step - last_used <= IDLE_STEPS
             if in_use and id(other) not in self._stepped:
                 self._sheet.mark()
@@ -83,6 +83,8 @@ class Clock:
 
     def is_sampled(self, schedule: Callable[[int], bool]) -> bool:
         """Whether this step is recorded, and is the first such since one that is on the schedule."""
+        if self._record_every == 1:
+            return schedule(self.step)
         since = range(self.step, max(self.step - self._record_every, -1), -1)
         return self._sheet.is_recording and any(map(schedule, since))
 

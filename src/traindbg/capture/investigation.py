@@ -130,6 +130,7 @@ class Investigation:
             if edit is not None and not suspect:
                 op, place = edit
                 message += f" after {op} changed it in place"
+                note, advice = "A replay of the backward pass gave finite gradients.", "Check this line for 0 / 0."
                 module = None
             message += "."
         finding = non_finite_finding(

@@ -38,6 +38,7 @@ class Judge:
         self.verdicts = Verdicts(context)
         self.passes: list[Pass] = []
         self.edit: Edit | None = None
+        self.spoilt_by_hand: tuple[Cause, int] | None = None  # Between updates. It is a fault once it does harm.
         self._context = context
         self._unused_losses: list[Pass] = []
         self._loss_sites: set[Site | None] = set()
@@ -102,7 +103,9 @@ class Judge:
             self._trial = self._trial or self.investigate(spoilt, place)
         elif not self.verdicts.is_spoilt:
             clean = not any(each.weight.non_finite and each.weight.non_finite[0] for each in spoilt)
-            self.verdicts.condemn(self.investigate(spoilt, place), self._context.clock.step, weights_are_clean=clean)
+            cause, step = self.spoilt_by_hand or (self.investigate(spoilt, place), self._context.clock.step)
+            clean = clean and not (cause.state_is_spoilt or self.spoilt_by_hand)
+            self.verdicts.condemn(cause, step, weights_are_clean=clean)
         for backward in self.passes:
             backward.judged = True
         if reevaluated:
@@ -190,5 +193,5 @@ class Judge:
 
     def _end_step(self) -> None:
         self.passes.clear()
-        self.edit = self._raised_in = None
+        self.edit = self.spoilt_by_hand = self._raised_in = None
         self._keeps_passes = True

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from threading import get_ident
+from threading import RLock, get_ident
 from types import FrameType
 from typing import Any
 
@@ -44,6 +44,7 @@ class ModuleCalls:
         self._ever_weighed: weakref.WeakSet[Model] = weakref.WeakSet()
         # The latest output, which a container often returns as its own: tensor, version, labels, row, targets.
         self._latest: tuple[weakref.ref[Tensor], int, object, int, Targets | None] | None = None
+        self._gradient_lock = RLock()
         self._on_gradient = context.scope.guarded(MODULE_STATISTICS, self._record_gradient)
         context.clock.on_step_end.append(self._weighed.clear)
 
@@ -118,7 +119,7 @@ class ModuleCalls:
             inputs = tensors_in((args, kwargs) if kwargs else args)[:MAX_TENSORS_PER_CALL]
             call = self._sheet.calls.get(member.output, 0)
             for number, tensor in enumerate(inputs if self._sheet.is_recording else ()):
-                self._sheet.add(member.name("input", number), call, tensor)
+                self._sheet.add(member.name("input", number) if number else member.input, call, tensor)
         return member
 
     def _leave(self, member: Member) -> None:
@@ -152,7 +153,7 @@ class ModuleCalls:
         if not self._sheet.is_recording and clock.driver == "optimizers":
             return
         worse = self._context.weights.record(named, may_defer=training)
-        if clock.driver != "optimizers":
+        if worse:
             self._scope.guarded(GATE, self._by_hand.model_called)(worse)
 
     def _begin(self, member: Member, module: nn.Module, args: Any, kwargs: Any, caller: FrameType) -> Call:
@@ -212,7 +213,6 @@ class ModuleCalls:
             self._latest = (weakref.ref(tensor), version, sheet.labels, len(sheet.labels) - 1, targets)
 
     def _hook_gradient(self, member: Member, args: tuple[Any, ...], tensor: Tensor, targets: Targets) -> Targets | None:
-        # The hook goes on the node, where neither pickling nor the user's own hooks meet it.
         hooked, base = tensor, internals.view_base(tensor)
         if base is not None and member.is_leaf and _is_own_reshaping(tensor, base, args):
             hooked = base  # A view's own node is dropped when it is changed in place, as by `ReLU(inplace=True)`.
@@ -220,21 +220,20 @@ class ModuleCalls:
         if node is None:
             return None
         shape = None if hooked is tensor else tensor.shape
-        node.register_prehook(partial(self._on_gradient, targets, hooked.output_nr, shape))
+        internals.hook_gradient(node, hooked.output_nr, partial(self._on_gradient, targets, shape))
         return targets
 
-    def _record_gradient(
-        self, targets: Targets, position: int, shape: torch.Size | None, gradients: tuple[Tensor | None, ...]
-    ) -> None:
-        gradient, sheet = gradients[position], self._sheet
+    def _record_gradient(self, targets: Targets, shape: torch.Size | None, gradient: Tensor | None) -> None:
+        sheet = self._sheet
         if gradient is None or not self._scope.records_gradients:
             return
-        row = len(sheet.labels)
-        if sheet.add(*targets[-1], gradient):
-            if shape is not None:
-                sheet.labels[row] = (*sheet.labels[row][:3], shape)
-            for name, call in targets[-2::-1]:
-                sheet.repeat(name, call, gradient, row)
+        with self._gradient_lock:  # Each device has an autograd thread of its own.
+            row = len(sheet.labels)
+            if sheet.add(*targets[-1], gradient):
+                if shape is not None:
+                    sheet.labels[row] = (*sheet.labels[row][:3], shape)
+                for name, call in targets[-2::-1]:
+                    sheet.repeat(name, call, gradient, row)
 
 
 def _is_own_reshaping(view: Tensor, base: Tensor, args: tuple[Any, ...]) -> bool:

@@ -47,13 +47,13 @@ class _Known:
     strays: dict[int, Named] = field(default_factory=dict)  # Its parameters that no model holds.
 
 
-@dataclass
+@dataclass(slots=True)
 class _Stepping:
     optimizer: Optimizer
     frame: FrameType
     place: Place
     mode_depth: int | None
-    named: list[Named] = field(default_factory=list)
+    updated: list[Named] = field(default_factory=list)  # Those with gradients.
     evaluations: int = 0
     late_hook: RemovableHandle | None = None
 
@@ -123,10 +123,11 @@ class Optimizers:
 
     def _wrap_zero_grad(self, original: Callable[..., Any]) -> Callable[..., Any]:
         scope = self._scope
-        clear, settle = scope.unwatched(original), scope.guarded(GATE, self._judge.gradients_cleared)
+        judge = self._judge
+        clear, settle = scope.unwatched(original), scope.guarded(GATE, judge.gradients_cleared)
 
         def zero_grad(*args: Any, **kwargs: Any) -> Any:
-            if not is_dynamo_compiling() and scope.is_ours():
+            if not is_dynamo_compiling() and judge.passes and scope.is_ours():
                 settle()
             return clear(*args, **kwargs)
 
@@ -232,9 +233,10 @@ class Optimizers:
     def _judge_gradients(self, stepping: _Stepping, *, skipped: bool = False) -> None:
         optimizer, context, sheet = stepping.optimizer, self._context, self._context.sheet
         known = self._know(optimizer)
-        stepping.named = named = self._named_parameters(optimizer, known)
+        named = self._named_parameters(optimizer, known)
         stepping.evaluations += 1
         gradients = [tensor.grad for _, tensor in named]
+        stepping.updated = [pair for pair, gradient in zip(named, gradients, strict=True) if gradient is not None]
         worse, spoilt, norm = context.weights.examine(named, gradients, fetch=bool(context.clock.on_before_update))
         self._judge_last_update(worse)
         # A fused optimizer is handed gradients that are still scaled, and skips by itself.
@@ -276,8 +278,9 @@ class Optimizers:
         context, optimizer = self._context, stepping.optimizer
         if stepping.late_hook is not None:
             stepping.late_hook.remove()
-        updated = [pair for pair in stepping.named if pair[1].grad is not None]
-        self._probes.after_update(updated)
+        updated = stepping.updated
+        if self._probes.inspecting:
+            self._probes.after_update(updated)
         if context.weights.are_late(updated):
             self._know(optimizer).unchecked = _Update(context.clock.step, stepping.place)
         else:

@@ -68,12 +68,13 @@ def _value(scalar: Scalar, values: NDArray[np.float64]) -> float:
         return float(scalar.loss) / (float(scalar.scale) or math.nan)
     if not isinstance(scalar, Norm):
         return float(scalar)
-    sizes = [
-        math.nan if row[NAN] else math.inf if row[POS_INF] or row[NEG_INF] else row[RMS] * math.sqrt(row[COUNT])
-        for row in values[scalar.start : scalar.stop].tolist()
-        if row[COUNT]
-    ]
-    return math.nan if any(map(math.isnan, sizes)) else math.hypot(*sizes)
+    norm = 0.0
+    for row in values[scalar.start : scalar.stop].tolist():
+        if row[NAN]:
+            return math.nan
+        if row[COUNT]:
+            norm = math.inf if row[POS_INF] or row[NEG_INF] else math.hypot(norm, row[RMS] * row[COUNT] ** 0.5)
+    return norm
 
 
 class Outbox:
@@ -95,8 +96,11 @@ class Outbox:
                 for number, row in zip(parcel.numbers, parcel.number_rows.result().tolist(), strict=True):
                     number.arrived(row)
             labels, values = parcel.labels, parcel.rows.result()
-            unscale(labels, values, parcel.scaled)
-            scalars = [(name, _value(scalar, values)) for name, scalar in parcel.scalars]
+            if parcel.scaled:
+                unscale(labels, values, parcel.scaled)
+            scalars = [
+                (name, scalar if type(scalar) is float else _value(scalar, values)) for name, scalar in parcel.scalars
+            ]
             if not parcel.keeps_rows:
                 labels, values = [], values[:0]
             self._deliver(Rows(parcel.step, labels, values, scalars, parcel.ends_step, parcel.facts))

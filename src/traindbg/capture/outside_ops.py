@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from enum import Enum
 from functools import wraps
 from threading import get_ident
 from types import FrameType, FunctionType
@@ -33,22 +32,19 @@ _LARGEST_COPY_BYTES = 64 << 20  # Of a tensor that is about to be changed in pla
 _MAX_FUNCTIONS = 10_000
 
 
-class _Kind(Enum):
-    IGNORED = 1
-    PLAIN = 2
-    RANDOM = 3
-    IN_PLACE = 4
-    MOVE = 5
-    LOOK = 6  # The job is reading or testing a value, as it does with its loss.
-
+# What to do about a function. Not an enum, whose members are slow to read. LOOK reads or tests a value, as jobs
+# do with their loss.
+_Kind = int
+_IGNORED, _PLAIN, _RANDOM, _IN_PLACE, _MOVE, _LOOK = range(6)
+_NO_TENSOR = frozenset({int, float, torch.Size})
 
 _NAMES = {
-    _Kind.IGNORED: "shape size dim ndim numel dtype device grad grad_fn requires_grad requires_grad_ is_leaf is_cuda "
+    _IGNORED: "shape size dim ndim numel dtype device grad grad_fn requires_grad requires_grad_ is_leaf is_cuda "
     "__len__ __repr__ __hash__ __iter__ __deepcopy__ __reduce_ex__ __setstate__ backward retain_grad register_hook "
     "numpy tolist share_memory_ detach_ _base _version tensor",
-    _Kind.MOVE: "to cuda cpu xpu npu pin_memory",
-    _Kind.LOOK: "item __float__ __format__ isnan isinf isfinite ne __ne__",
-    _Kind.IN_PLACE: "__setitem__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ipow__ __ifloordiv__ __imod__ "
+    _MOVE: "to cuda cpu xpu npu pin_memory",
+    _LOOK: "item __float__ __format__ isnan isinf isfinite ne __ne__",
+    _IN_PLACE: "__setitem__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ipow__ __ifloordiv__ __imod__ "
     "__iand__ __ior__ __ixor__",
 }
 _KIND_OF_NAME = {name: kind for kind, names in _NAMES.items() for name in names.split()}
@@ -61,14 +57,14 @@ def _classify(func: Any) -> tuple[_Kind, str]:
     if name in ("__get__", "__set__"):
         accessor, name = name, getattr(func.__self__, "__name__", "")
         if accessor == "__set__":
-            return (_Kind.IN_PLACE if name == "data" else _Kind.IGNORED), "copy"
+            return (_IN_PLACE if name == "data" else _IGNORED), "copy"
     elif name == "grad":  # `torch.autograd.grad`, not the attribute.
-        return _Kind.PLAIN, name
+        return _PLAIN, name
     if name in _KIND_OF_NAME:
         return _KIND_OF_NAME[name], op_name(name)
     if name.endswith("_") and not name.endswith("__"):
-        return _Kind.IN_PLACE, op_name(name)
-    return _Kind.RANDOM if _is_random(name) else _Kind.PLAIN, op_name(name)
+        return _IN_PLACE, op_name(name)
+    return _RANDOM if _is_random(name) else _PLAIN, op_name(name)
 
 
 def _is_random(name: str) -> bool:
@@ -94,6 +90,10 @@ class OutsideOps(TorchFunctionMode):
     def install(self, cleanup: ExitStack) -> None:
         internals.never_compiled(OutsideOps.__torch_function__, nor_its_callees=True)
         patch(cleanup, torch.autograd.Function, "apply", self._wrap_apply)
+        # These would reach the mode by slow paths on every step, only to be ignored.
+        patch(cleanup, Tensor, "backward", self._scope.unwatched)
+        for method in ("__enter__", "__exit__"):
+            patch(cleanup, torch.autograd.profiler.record_function, method, self._scope.unwatched)
         patch(cleanup, torch, "compile", self._wrap_compile)
         patch(cleanup, torch.utils, "swap_tensors", self._wrap_swap)
 
@@ -101,20 +101,22 @@ class OutsideOps(TorchFunctionMode):
         kwargs = kwargs or {}
         if is_dynamo_compiling() or not args or self._scope.thread != get_ident():
             return func(*args, **kwargs)
-        kind, name = self._kinds.get(func) or self._learn(func) or (_Kind.IGNORED, "")
-        if kind is _Kind.IGNORED or kwargs.get("out") is not None:
+        kind, name = self._kinds.get(func) or self._learn(func) or (_IGNORED, "")
+        if kind == _IGNORED or kwargs.get("out") is not None:
             return func(*args, **kwargs)
-        if kind is _Kind.LOOK:
+        if type(args[0]) in _NO_TENSOR and not isinstance(args[-1], Tensor):  # A factory: its result is held.
+            return func(*args, **kwargs)
+        if kind == _LOOK:
             self._look(args[0], sys._getframe(1))
             return func(*args, **kwargs)
-        if kind is _Kind.IN_PLACE or kwargs.get("inplace"):
+        if kind == _IN_PLACE or kwargs.get("inplace"):
             self._check_write(name, args, kwargs, sys._getframe(1))
             write = self._before_write(func, name, args, kwargs, sys._getframe(1))
             result = func(*args, **kwargs)
             if write is not None:
                 self._after_write(args[0], *write)
             return result
-        randomness = self._randomness() if kind is _Kind.RANDOM else None
+        randomness = self._randomness() if kind == _RANDOM else None
         result = func(*args, **kwargs)
         if result is not args[0] and isinstance(result, (Tensor, tuple, list)):
             self._record(func, kind, name, args, kwargs, result, randomness, sys._getframe(1))
@@ -143,11 +145,7 @@ class OutsideOps(TorchFunctionMode):
         if name == "grad" and not kwargs.get("create_graph"):  # A backward pass, and no part of a later one.
             return
         with internals.without_torch_function():
-            if (
-                kind is _Kind.MOVE
-                and result.dtype is first.dtype
-                and not (first.requires_grad or tape.result_of(first))
-            ):
+            if kind == _MOVE and result.dtype is first.dtype and not (first.requires_grad or tape.result_of(first)):
                 # The copy on the device stands for the batch, whose original may be freed.
                 if (part := tape.part_of(first)) is not None:
                     tape.tag(result, part)

@@ -92,6 +92,9 @@ class Sheet:
     def wait_for_verdict(self, start: int, *, fetch: bool) -> dict[int, Stats]:
         """The step's one wait: the non-finite rows from `start` on. It also shows whether the losses are finite."""
         table, end = self.table, len(self.labels)
+        if not self._numbers and table.is_ready():
+            self.outbox.drain(wait=fetch)
+            return self.non_finite_rows(start)
         numbers = [number for number in self._numbers if not number.is_finite and number.value is None]
         try:
             if numbers:
@@ -145,7 +148,7 @@ class Sheet:
             self.calls, self._mark = {}, None
         elif self._mark is not None:
             self._mark = _Mark(0, 0, 0, dict(self.calls))
-        self._send(step, _Mark(len(self.labels), len(self.scalars), len(self.facts), {}), ends_step=ends_step)
+        self._send(step, None, ends_step=ends_step)
 
     def is_overdue(self) -> bool:
         if len(self.labels) > PART_ROWS:
@@ -153,21 +156,25 @@ class Sheet:
         # After a mark, which step the rows belong to is not known yet.
         return self._mark is None and time.monotonic() - self._handed_over_at > PART_SECONDS
 
-    def _send(self, step: int, end: _Mark, *, ends_step: bool) -> None:
-        """Hands over what lies before `end`, and keeps the rest."""
-        count = end.rows
-        labels, self.labels = self.labels[:count], self.labels[count:]
-        scalars, self.scalars = self.scalars[: end.scalars], self.scalars[end.scalars :]
-        facts, self.facts = self.facts[: end.facts], self.facts[end.facts :]
-        scaled = [each for each in self._scaled if each.start < count]
-        self._scaled = [
-            Scaled(start - count, stop - count, scale) for start, stop, scale in self._scaled if start >= count
-        ]
-        for index, (name, scalar) in enumerate(self.scalars):
-            if isinstance(scalar, Norm):
-                self.scalars[index] = name, Norm(scalar.start - count, scalar.stop - count)
-        rows = self.table.take_later(count)
-        self.table.truncate(len(self.labels))  # An interrupt may have come between a row and its label.
+    def _send(self, step: int, end: _Mark | None, *, ends_step: bool) -> None:
+        """Hands over what lies before `end`, or all."""
+        labels, scalars, facts, scaled = self.labels, self.scalars, self.facts, self._scaled
+        self.labels, self.scalars, self.facts, self._scaled = [], [], [], []
+        if end is not None:
+            count = end.rows
+            labels, self.labels = labels[:count], labels[count:]
+            facts, self.facts = facts[: end.facts], facts[end.facts :]
+            self.scalars = [
+                (name, Norm(scalar.start - count, scalar.stop - count) if isinstance(scalar, Norm) else scalar)
+                for name, scalar in scalars[end.scalars :]
+            ]
+            self._scaled = [
+                Scaled(start - count, stop - count, scale) for start, stop, scale in scaled if start >= count
+            ]
+            scalars, scaled = scalars[: end.scalars], [each for each in scaled if each.start < count]
+        rows = self.table.take_later(len(labels))
+        if len(self.table) > len(self.labels):  # An interrupt came between a row and its label.
+            self.table.truncate(len(self.labels))
         numbers, number_rows = [], None
         if self._numbers and not self.labels:
             added = self.table.add_many([number.tensor for number in self._numbers])

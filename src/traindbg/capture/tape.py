@@ -18,7 +18,7 @@ from traindbg import torch_internals as internals
 from traindbg.replay.ambient import autocast_now
 from traindbg.replay.calls import BatchPart, Call, Held, Operand, Result
 from traindbg.replay.frames import Place
-from traindbg.replay.trees import swap_leaves, tensors_in
+from traindbg.replay.trees import PLAIN_TYPES, swap_leaves, tensors_in
 
 MAX_CALLS = 100_000  # In one step. Past it the tape starts afresh.
 MAX_CALLS_WITHOUT_GRAD = 2048  # Past it, or past the bytes below, those calls are forgotten.
@@ -78,8 +78,18 @@ class Tape:
             operands.append(operand)
             return operand
 
-        args = swap_leaves(args, Tensor, note)
-        kwargs = swap_leaves(kwargs, Tensor, note) if kwargs else kwargs
+        args = tuple(
+            [
+                note(each)
+                if type(each) is Tensor
+                else each
+                if type(each) in PLAIN_TYPES
+                else swap_leaves(each, Tensor, note)
+                for each in args
+            ]
+        )
+        if not PLAIN_TYPES.issuperset(map(type, kwargs.values())):
+            kwargs = swap_leaves(kwargs, Tensor, note)
         self._number += 1
         grad_enabled, autocast = torch.is_grad_enabled(), autocast_now(self.devices)
         return Call(self._number, kind, name, function, args, kwargs, operands, place, grad_enabled, autocast, None)

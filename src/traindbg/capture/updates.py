@@ -28,7 +28,7 @@ def blame_update(updater: Optimizer | str | None, worse: Sequence[Spoilt], place
     message = f"{subject} left {kinds(stats)}{share(non_finite(stats), stats.size)} of {weight.name.name}"
     message = message.replace(f"{kinds(stats)} of ", f"{kinds(stats)} in ")
     tensors = {"weight": tensor, "gradient": tensor.grad}
-    reason, advice = None, _GENERAL
+    reason, advice = None, "Check this line for a division by zero, and for a step size that is too large."
     if isinstance(updater, Optimizer):
         state = updater.state.get(tensor, {})
         tensors |= {key: value for key, value in state.items() if isinstance(value, torch.Tensor) and value.dim()}

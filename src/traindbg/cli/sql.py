@@ -13,7 +13,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     parser = commands.add_parser(
         "sql",
         help="query a run's statistics",
-        description="Run a DuckDB query over the views stats, scalars, facts and findings. The job may still be running.",
+        description="Query the views stats, scalars, facts and findings with DuckDB. The job may still be running.",
         epilog='"describe stats" lists the columns of a view.',
     )
     parser.add_argument("run", metavar="RUN", type=Path, help="a run folder")

@@ -29,6 +29,7 @@ class Cause:
     site: Site | None = None
     evidence: Evidence | None = None
     reproduced: bool = False
+    state_is_spoilt: bool = False  # The value came from a weight or a buffer.
 
 
 def non_finite_finding(message: str, phase: Phase, op: str | None, place: Place, **details: Any) -> Finding:
@@ -134,7 +135,14 @@ def explain(script: Script, outcome: Outcome, *, halting: bool) -> Cause | None:
         path_end=path_end,
         notes=[note for note in (_earlier_cause(event), samples.note) if note],
     )
-    return Cause(finding, outcome.data, event.where.place.site, evidence, reproduced=True)
+    return Cause(
+        finding,
+        outcome.data,
+        event.where.place.site,
+        evidence,
+        reproduced=True,
+        state_is_spoilt=event.given is not None and not is_input,
+    )
 
 
 def _shown_name(where: Where, *, is_forward: bool) -> str:

@@ -30,6 +30,10 @@ class Author(Enum):
     TRAINDBG = 5
 
 
+_USER, _LIBRARY = Author.USER, Author.LIBRARY
+_new_tuple = tuple.__new__
+
+
 class Site(NamedTuple):
     """An instruction in a function. Its line is looked up only when needed, which is rarely."""
 
@@ -79,11 +83,13 @@ def place_of(frame: FrameType | None, boundary: FrameType | None = None) -> Plac
     """Where `frame` stands, looking no further out than `boundary`."""
     library = None
     while frame is not None and frame is not boundary:
-        author = author_of(frame.f_code.co_filename)
-        if author is Author.USER:
-            return Place(Site(frame.f_code, frame.f_lasti), library)
-        if author is Author.LIBRARY and library is None:
-            library = Site(frame.f_code, frame.f_lasti)
+        code = frame.f_code
+        author = author_of(code.co_filename)
+        # This runs for each op outside a model, so it skips the named tuples' slow constructors.
+        if author is _USER:
+            return _new_tuple(Place, (_new_tuple(Site, (code, frame.f_lasti)), library))
+        if author is _LIBRARY and library is None:
+            library = _new_tuple(Site, (code, frame.f_lasti))
         frame = frame.f_back
     return Place(None, library)
 

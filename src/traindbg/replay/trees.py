@@ -13,7 +13,9 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 MAX_DEPTH = 8
-_PLAIN = frozenset({int, float, bool, str, bytes, slice, type(None), type(...), torch.dtype, torch.device, torch.Size})
+PLAIN_TYPES = frozenset(
+    {int, float, bool, str, bytes, slice, type(None), type(...), torch.dtype, torch.device, torch.Size}
+)
 _LONG_LIST = 64
 
 
@@ -22,14 +24,14 @@ def _is_plain_data(items: list[Any] | tuple[Any, ...]) -> bool:
     if len(items) <= _LONG_LIST:
         return False
     first = items[0]
-    return type(first) in _PLAIN or (type(first) is list and bool(first) and type(first[0]) in _PLAIN)
+    return type(first) in PLAIN_TYPES or (type(first) is list and bool(first) and type(first[0]) in PLAIN_TYPES)
 
 
 def named_tensors(value: Any, path: str = "", depth: int = 0) -> list[tuple[str, Tensor]]:
     """Each tensor with its keys and positions, as in `.features` or `.0.1`."""
     if isinstance(value, Tensor):
         return [(path, value)]
-    if type(value) in _PLAIN or depth > MAX_DEPTH:
+    if type(value) in PLAIN_TYPES or depth > MAX_DEPTH:
         return []
     children: Any
     if isinstance(value, (tuple, list)):
@@ -54,7 +56,7 @@ def swap_leaves(value: Any, kind: type | tuple[type, ...], swap: Callable[[Any],
     if isinstance(value, kind):
         return swap(value)
     container = type(value)
-    if container in _PLAIN or depth > MAX_DEPTH:
+    if container in PLAIN_TYPES or depth > MAX_DEPTH:
         return value
     depth += 1
     if container is tuple or container is list:

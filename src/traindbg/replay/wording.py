@@ -21,6 +21,9 @@ _FORWARD_ADVICE = {
     **dict.fromkeys(("sqrt", "rsqrt"), _ROOT),
     **dict.fromkeys(("acos", "asin", "atanh"), _ARC),
     "exp": "Subtract the maximum first, clamp the input, or use `logsumexp`, `softmax` or `softplus`.",
+    "ctc_loss": "An input is too short to be aligned with its target. Drop such samples, or pass `zero_infinity=True`.",
+    "kl_div": "The target must be probabilities. For log-probabilities, pass `log_target=True`.",
+    "logdet": "A matrix is singular, or its determinant negative. Add a small multiple of the identity.",
     "pow": "A negative base has no fractional power, and zero has no negative one. Clamp the base.",
 }
 _AT_ZERO = "Its slope is infinite at zero. Add an epsilon inside it, as in `(x + 1e-12).sqrt()`."
@@ -32,6 +35,7 @@ _MASK_THE_INPUT = (
     "Discarding a bad result, with `torch.where` or a mask, does not keep it out of the backward pass, where 0 times "
     "NaN or Inf is NaN. Make the op's input safe instead."
 )
+_LARGE = 1e4  # Below it, an Inf in float32 is no overflow.
 _GENERAL = "Check the values that reach this line; `--pdb` stops here with them in scope."
 
 
@@ -42,6 +46,8 @@ class Wording(NamedTuple):
 
 def number(value: float) -> str:
     text = f"{value:.4g}"
+    if abs(float(text)) == 1 and abs(value) != 1:  # Just past 1 is what breaks `acos` and its kin.
+        text = f"{value:.9g}"
     return f"{text}.0" if text.lstrip("-").isdigit() else text
 
 
@@ -90,7 +96,7 @@ def _overflow_advice(dtype: torch.dtype) -> str:
 def forward(op: str, event: Event, evidence: Evidence | None) -> Wording:
     """`op` is the name to show, which outside a model is the one that the user wrote."""
     inner = event.where.op
-    advice = _FORWARD_ADVICE.get(inner, _GENERAL)
+    advice = _FORWARD_ADVICE.get(op) or _FORWARD_ADVICE.get(inner, _GENERAL)
     gave = kinds(event.stats)
     mask, result = (None, None) if evidence is None else (evidence.spoilt(), evidence.result)
     if evidence is None or mask is None or result is None:
@@ -98,11 +104,16 @@ def forward(op: str, event: Event, evidence: Evidence | None) -> Wording:
     if (special := _special_case(op, event, evidence)) is not None:
         return special
     extent = share(int(mask.sum()), mask.numel())
-    floats = [stats for tensor in evidence.inputs if tensor.is_floating_point() and (stats := measure(tensor))]
-    is_fed_well = inner not in _FORWARD_ADVICE and not any(map(non_finite, floats))
+    floats = [
+        stats
+        for tensor in evidence.inputs
+        if tensor.is_floating_point() and tensor.numel() and (stats := measure(tensor))
+    ]
+    is_fed_well = (inner == "pow" or inner not in _FORWARD_ADVICE) and not any(map(non_finite, floats))
     size = max((max(-stats.min, stats.max) for stats in floats if stats.size), default=0.0) if is_fed_well else 0.0
     # Inside a sum of products, an overflow often ends as Inf minus Inf.
-    if size and (not result.isnan().any() or size > torch.finfo(result.dtype).max ** 0.5):
+    is_large = size > (1 if result.dtype is torch.float16 else _LARGE)
+    if is_large and (not result.isnan().any() or (inner != "pow" and size > torch.finfo(result.dtype).max ** 0.5)):
         largest = number(size)
         limit = f"{dtype_name(result.dtype)}, which ends at {torch.finfo(result.dtype).max:.5g},"
         message = f"{op} got values as large as {largest} and overflowed {limit if extent else limit[:-1]}{extent}."
@@ -138,7 +149,12 @@ def _special_case(op: str, event: Event, evidence: Evidence) -> Wording | None:
             f"{op} got a target whose class is masked with -inf, and returned {gave}.",
             "Keep the mask off the targets' classes. With label smoothing, mask with a large finite number.",
         )
-    if first.numel() == 0:
+    if op == "cross_entropy" and not event.stats.nan and non_finite(measure(first)):
+        return Wording(
+            f"{op} got logits that are masked with -inf where its targets give weight, and returned {gave}.",
+            "Label smoothing and soft targets give weight to every class. Mask with a large finite number.",
+        )
+    if all(tensor.numel() == 0 for tensor in inputs):
         return Wording(
             f"{op} got an empty tensor and returned {gave}.",
             "A mask or filter selected nothing. Skip this term then, or divide a sum by a count clamped to 1.",

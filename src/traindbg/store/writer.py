@@ -136,7 +136,7 @@ class RunWriter:
         (self._prompt_listeners if at_once else self._listeners)[id(listener)] = listener, part
 
     def add_rows(self, rows: Rows) -> None:
-        """Queue a copy of `rows`."""
+        """Queue `rows`, which the caller must not change afterwards."""
         try:
             is_wanted = self._listeners or (self._writes_rows and (rows.labels or rows.scalars or rows.facts))
             if is_wanted and self._is_open():
@@ -212,12 +212,12 @@ class RunWriter:
     def _queue_rows(self, rows: Rows) -> None:
         # Most steps repeat the last one's labels. Sharing them spares the thread and the garbage collector.
         if rows.labels and rows.labels != self._labels:
-            self._labels = list(rows.labels)
-        labels = self._labels if rows.labels else []
-        copy = Rows(rows.step, labels, rows.values.copy(), list(rows.scalars), rows.ends_step, tuple(rows.facts))
+            self._labels = rows.labels
+        elif rows.labels:
+            rows.labels = self._labels
         # A label takes about twice the room of its values.
         size = 3 * rows.values.nbytes + 100 * (len(rows.scalars) + len(rows.facts))
-        if not self._queue.put(copy, size):
+        if not self._queue.put(rows, size):
             self.add_gap(Gap("statistics", rows.step, "The disk fell behind, so some steps' rows were dropped"))
 
     def _open_tables(self) -> None:

@@ -31,7 +31,7 @@ _EXPECTS_SCORES = {
 }
 _PAIRED_LOSSES = frozenset({"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"})
 _PAIRED_LOSS_MODULES = ("MSELoss", "L1Loss", "SmoothL1Loss", "HuberLoss")
-_ON_THE_WAY_TO_A_MEAN = frozenset({"pow", "square", "abs", "neg", "mul", "div"})
+_ON_THE_WAY_TO_A_MEAN = frozenset({"pow", "square", "abs", "neg", "mul", "div", "add", "sub"})
 # Kept so that a node can be looked up by the `id` of its Python object.
 Makers = dict[int, tuple[Node, Member]]
 
@@ -107,7 +107,7 @@ class LossGraph:
             if len(call.operands) != 2 or (to := _accidental_shape(*call.operands)) is None:
                 continue
             is_loss = call.name in _PAIRED_LOSSES or call.name.startswith(_PAIRED_LOSS_MODULES)
-            if is_loss or (call.name in ("sub", "mul") and _is_only_averaged(call, consumers)):
+            if is_loss or (call.name in ("sub", "mul") and _is_only_averaged(call, to, consumers)):
                 shapes = [operand.shape for operand in call.operands]
                 source = source_of(call.place.site)
                 yield facts.detailed(
@@ -125,11 +125,12 @@ def _accidental_shape(first: Operand, second: Operand) -> list[int] | None:
     return to if prod(to) > prod(longer) else None
 
 
-def _is_only_averaged(call: Call | None, consumers: dict[Call, Call]) -> bool:
+def _is_only_averaged(call: Call | None, shape: list[int], consumers: dict[Call, Call]) -> bool:
     """Pairs that are made on purpose get masked, weighted or searched before they are summed."""
     while call is not None and (call := consumers.get(call)) is not None:
         if call.name in ("mean", "sum"):
             return call.is_scalar
-        if call.name not in _ON_THE_WAY_TO_A_MEAN or len({id(operand) for operand in call.operands}) > 1:
+        paired = {id(operand) for operand in call.operands if list(operand.shape) == shape}
+        if call.name not in _ON_THE_WAY_TO_A_MEAN or len(paired) > 1:
             return False
     return False

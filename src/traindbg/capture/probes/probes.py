@@ -23,12 +23,12 @@ from traindbg.records import Fact
 from traindbg.replay.calls import Batch, Call, Pass, calls_of
 
 BATCH_STEPS = 128  # Batches are told apart in a job's first steps only.
-_GRAPH_EVERY = 8  # Inspections, once a job is under way and its loss has looked sound.
+_GRAPH_EVERY = 4  # Inspections, once a job is under way and its loss has looked sound.
 _EARLY_INSPECTIONS = 24
 
 
 def is_inspected(step: int) -> bool:
-    return step < 8 or step % (4 if step < 64 else 16) == 0
+    return step < 8 or step % (4 if step < 64 else 16 if step < 256 else 64) == 0
 
 
 class Probes:
@@ -89,7 +89,7 @@ class Probes:
             self._seen.add(member)
             values = output.detach()
             found = [layers.silent_units(member, module, values), layers.saturation(member, module, values)]
-            if member.model not in self._fed and vars(module).get(internals.PARAMETERS):
+            if self._reads_graph and member.model not in self._fed and vars(module).get(internals.PARAMETERS):
                 self._fed.add(member.model)
                 found.append(layers.input_scale(member, module, args, scope.call.place.site if scope.call else None))
         self._readings += filter(None, found)
@@ -141,8 +141,11 @@ class Probes:
         self._makers = {}
 
     def _before_update(self, named: list[Named], passes: list[Pass]) -> None:
-        self._record([self._gradients.applied_again(named), *self._losses.samples(passes)])
-        self._record_evaluations()
+        if (stale := self._gradients.applied_again(named)) is not None:
+            self._record([stale])
+        self._context.sheet.facts += self._losses.samples(passes)
+        if self._has_evaluated:
+            self._record_evaluations()
         if self.inspecting:
             with internals.isolated():
                 readings, self._readings = [*self._readings, *self._states.identical_units(named)], []
