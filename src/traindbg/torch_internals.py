@@ -179,6 +179,11 @@ _pop_mode = torch._C._pop_torch_function_stack
 _push_mode = torch._C._push_on_torch_function_stack
 
 
+def is_traced() -> bool:
+    """Whether ops run for `torch.jit.trace` or `torch.func`, and not as the job's own."""
+    return bool(is_jit_tracing() or in_func_transform())
+
+
 def remove_mode(mode: TorchFunctionMode) -> int | None:
     """Takes a mode off this thread's stack, and returns how many lay above it; None if it was not there."""
     above: list[TorchFunctionMode] = []

@@ -12,10 +12,12 @@ from traindbg.capture.by_hand import HandUpdates
 from traindbg.capture.clock import Clock
 from traindbg.capture.context import GATE, MODULE_STATISTICS, TAPE, Context
 from traindbg.capture.cuda_graphs import CudaGraphs
+from traindbg.capture.gradient_tools import GradientTools
 from traindbg.capture.judge import Judge
 from traindbg.capture.loaders import Loaders
 from traindbg.capture.models import Models
 from traindbg.capture.module_calls import ModuleCalls
+from traindbg.capture.opaque_calls import OpaqueCalls
 from traindbg.capture.optimizers import Optimizers
 from traindbg.capture.outside_ops import OutsideOps
 from traindbg.capture.parallelism import Parallelism
@@ -74,14 +76,16 @@ class Attachment:
             for hooks in (
                 modules,
                 outside_ops,
+                OpaqueCalls(context),
                 BackwardPasses(context, judge, by_hand, probes),
+                GradientTools(context, judge, probes),
                 optimizers,
                 Loaders(context, probes),
+                Parallelism(context),
+                Watches(context, judge),
+                CudaGraphs(context),
             ):
                 hooks.install(cleanup)
-            Parallelism(context).install(cleanup)
-            Watches(context, judge).install(cleanup)
-            CudaGraphs(context).install(cleanup)
             scope.resume_mode(0)
             self._cleanup = cleanup.pop_all()
         _scopes.add(scope)

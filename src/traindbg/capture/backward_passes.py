@@ -80,7 +80,7 @@ class BackwardPasses:
     ) -> tuple[Pass, int, Number | None, Sequence[Any] | None] | None:
         """None for a derivative that is part of the forward computation, such as a gradient penalty's."""
         context = self._context
-        if torch.compiler.is_compiling() or internals.in_func_transform() or internals.is_jit_tracing():
+        if torch.compiler.is_compiling() or internals.is_traced():
             return None
         if not all(isinstance(root, Tensor) and not root.is_meta for root in roots):
             return None

@@ -65,7 +65,7 @@ class HandUpdates:
         worse, spoilt, norm = context.weights.examine(named, gradients, fetch=bool(context.clock.on_before_update))
         self._judge_weights(worse)
         context.sheet.scalars.append(("grad_norm", norm))
-        self._probes.before_update(named, judge.passes)
+        self._probes.before_update(named)
         self._trained, self._write = named, (None, backward.place)
         if not spoilt:
             judge.verdicts.is_spoilt = False
@@ -111,7 +111,7 @@ class HandUpdates:
     def _write_beside_optimizer(self, op: str, args: tuple[Any, ...], caller: FrameType) -> None:
         """Between a backward pass and the update: gradients are being edited, or the optimizer is not used at all."""
         clock, judge = self._context.clock, self._judge
-        if judge.passes[-1].judged:
+        if clock.is_mid_update:
             return
         targets = {internals.storage_id(target) for target in tensors_in(args[0])}
         if judge.edit is None or not clock.has_stepped:

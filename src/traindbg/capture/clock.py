@@ -34,6 +34,11 @@ class Clock:
         self._suffixes: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
         self._weighed: set[TensorName] = set()
 
+    @property
+    def is_mid_update(self) -> bool:
+        """Whether one of the step's optimizers has stepped, and another is awaited."""
+        return bool(self._stepped)
+
     def optimizer_exists(self, optimizer: Optimizer) -> None:
         self._last_used.setdefault(optimizer, None)
         self._start_training("optimizers")

@@ -17,6 +17,7 @@ from traindbg.replay.calls import Call, Held, ModuleState
 _LARGEST_ATTRIBUTE_BYTES = 1 << 20
 _MODULE_KEYS = frozenset(vars(nn.Module()))
 _SETTINGS = (int, float, str, type(None))
+_STATELESS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Embedding, nn.LayerNorm, nn.ReLU, nn.GELU, nn.SiLU, nn.Sequential)
 _NO_BUFFERS: dict[str, Tensor] = {}
 
 
@@ -86,7 +87,8 @@ class Habits:
             attributes = [] if is_torchs else [name for name in state if name not in _MODULE_KEYS]
             attributes = [name for name in attributes if isinstance(state[name], _SETTINGS) or _is_small(state[name])]
             buffers = [key for key in state[internals.BUFFERS] if (id(module), key) in self._changing_buffers]
-            self._modules.append((weakref.ref(module), attributes, buffers))
+            if type(module) not in _STATELESS:
+                self._modules.append((weakref.ref(module), attributes, buffers))
 
 
 def _plain_modules(root: nn.Module) -> list[nn.Module]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -17,20 +18,23 @@ from traindbg.capture.investigation import Edit, Investigation, has_bad_loss, he
 from traindbg.capture.numbers import LateNumber
 from traindbg.capture.updates import blame_update
 from traindbg.capture.verdicts import Verdicts
-from traindbg.capture.weights import Spoilt, weights_of
+from traindbg.capture.weights import Spoilt
 from traindbg.kernels.table import measure
 from traindbg.replay.blame import Cause
 from traindbg.replay.calls import Call, Pass, Result, calls_of, lineage
-from traindbg.replay.events import non_finite
 from traindbg.replay.frames import Place, Site, place_of
 
-# Past either limit, a step's earlier passes are dropped if the gradients are still finite.
+# Past either limit, the gradients are checked on any device.
 MAX_PASSES = 128
 MAX_HELD_BYTES = 128 << 20
 _ALWAYS_REPLAYED = 4  # Harmless losses. After that, only the 8th, 16th, 32nd... is.
 _MAX_UNUSED_LOSSES = 16
 _MAX_LOSS_SITES = 1024
 _NAN_ERROR = re.compile(r"\bnan|\binf\b|infinit|non.?finite|not finite|between 0 and 1", re.IGNORECASE)
+
+
+def _is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 class Judge:
@@ -61,16 +65,25 @@ class Judge:
             self.passes.append(backward)
 
     def backward_ended(self) -> None:
-        tape = self._context.tape
-        if not self._keeps_passes or (len(self.passes) < MAX_PASSES and tape.held_bytes < MAX_HELD_BYTES):
+        """Under accumulation, drops the passes so far if they left the gradients finite."""
+        context = self._context
+        if not self._keeps_passes:
             return
-        tensors = (tensor for model in self._context.models for _, tensor in weights_of(model))
-        if any(non_finite(measure(tensor.grad)) for tensor in tensors if tensor.grad is not None):
+        is_full = len(self.passes) >= MAX_PASSES or context.tape.held_bytes >= MAX_HELD_BYTES
+        # Even small inputs, kept for long, fragment the host's heap. But on a device looking would be a wait, and
+        # sharded gradients may not be there yet.
+        if not (is_full or (len(self.passes) > 1 and not context.clock.is_mid_update and not _is_distributed())):
+            return
+        groups = (group for optimizer, _ in context.clock.optimizers() for group in optimizer.param_groups)
+        gradients = [each.grad for group in groups for each in group["params"] if each.grad is not None]
+        if not (is_full or (gradients and not context.sheet.table.rows_arrive_late(gradients[0]))):
+            return
+        if context.sheet.any_non_finite(gradients):
             self._keeps_passes = False  # The guilty one is among those kept.
         else:
             self.settle("Its gradients were finite, so the weights are unharmed.")
-            self.passes.clear()
-            tape.held_bytes = 0
+            del self.passes[:-1]  # The latest still stands for the step's batch.
+            context.tape.held_bytes = 0
 
     def value_read(self, tensor: Any, caller: FrameType) -> None:
         """The job may be about to skip a loss that is not finite."""

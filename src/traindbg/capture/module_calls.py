@@ -111,7 +111,7 @@ class ModuleCalls:
 
     def _enter(self, module: nn.Module, args: Any, kwargs: Any, caller: FrameType) -> Member | None:
         """None when the call is only being traced."""
-        if is_compiling() or internals.is_jit_tracing() or internals.in_func_transform():
+        if is_compiling() or internals.is_traced():
             return None
         member = self._context.models.called_from_outside(module, caller)
         if not self._scope.in_backward:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.amp import GradScaler
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
@@ -29,6 +28,7 @@ from traindbg.patching import patch
 from traindbg.records import Gap
 from traindbg.replay.frames import Place, place_of, variable_name
 
+_NOWHERE = Place()  # Finding the user's line is left to the steps that need it.
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -51,11 +51,14 @@ class _Known:
 class _Stepping:
     optimizer: Optimizer
     frame: FrameType
-    place: Place
     mode_depth: int | None
     updated: list[Named] = field(default_factory=list)  # Those with gradients.
     evaluations: int = 0
     late_hook: RemovableHandle | None = None
+
+    @property
+    def place(self) -> Place:
+        return place_of(self.frame)
 
 
 class Optimizers:
@@ -101,12 +104,6 @@ class Optimizers:
         cleanup.callback(self._abandon_step)
         patch(cleanup, Optimizer, "__init__", self._wrap_init)
         patch(cleanup, GradScaler, "step", self._wrap_scaler_step)
-        patch(cleanup, GradScaler, "unscale_", self._wrap_unscale)
-        patch(cleanup, GradScaler, "update", scope.unwatched)
-        for name in ("clip_grad_norm_", "clip_grad_value_"):
-            patch(cleanup, torch.nn.utils, name, self._wrap_clip)
-        for owner in (Optimizer, nn.Module):
-            patch(cleanup, owner, "zero_grad", self._wrap_zero_grad)
 
     def strays(self) -> dict[str, Tensor]:
         return {weight.name.name: tensor for known in self._known.values() for weight, tensor in known.strays.values()}
@@ -120,50 +117,6 @@ class Optimizers:
                 note(optimizer)
 
         return __init__
-
-    def _wrap_zero_grad(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        scope = self._scope
-        judge = self._judge
-        clear, settle = scope.unwatched(original), scope.guarded(GATE, judge.gradients_cleared)
-
-        def zero_grad(*args: Any, **kwargs: Any) -> Any:
-            if not is_dynamo_compiling() and judge.passes and scope.is_ours():
-                settle()
-            return clear(*args, **kwargs)
-
-        return internals.never_compiled(zero_grad, nor_its_callees=False)
-
-    def _wrap_clip(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        scope = self._scope
-        clip, note = scope.unwatched(original), scope.guarded(GATE, self._note_clipping)
-
-        def clip_gradients(parameters: Any, *args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or not scope.is_ours():
-                return original(parameters, *args, **kwargs)
-            if isinstance(parameters, Iterator):
-                parameters = list(parameters) or parameters  # torch warns of a generator that is empty.
-            norm = clip(parameters, *args, **kwargs)
-            note(norm)
-            limit = args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value"))
-            self._probes.clipped(original.__name__.rstrip("_"), parameters, limit, sys._getframe(1))
-            return norm
-
-        return internals.never_compiled(clip_gradients, nor_its_callees=False)
-
-    def _wrap_unscale(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        unscale = self._scope.unwatched(original)
-
-        def unscale_(scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            if not is_dynamo_compiling() and self._scope.is_ours():
-                self._probes.unscaled(optimizer)
-            return unscale(scaler, optimizer, *args, **kwargs)
-
-        return internals.never_compiled(unscale_, nor_its_callees=False)
-
-    def _note_clipping(self, norm: Tensor | None) -> None:
-        sheet = self._context.sheet
-        if norm is not None and (value := sheet.number(norm)) is not None:
-            sheet.scalars.append(("grad_norm_before_clip", value))
 
     def _wrap_scaler_step(self, original: Callable[..., Any]) -> Callable[..., Any]:
         scope = self._scope
@@ -187,7 +140,7 @@ class Optimizers:
 
     def _skipped_by_scaler(self, optimizer: Optimizer, caller: FrameType) -> None:
         self._context.clock.optimizer_begins(optimizer)
-        self._judge_gradients(_Stepping(optimizer, caller, place_of(caller), None), skipped=True)
+        self._judge_gradients(_Stepping(optimizer, caller, None), skipped=True)
         self._context.clock.optimizer_ended(optimizer)
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any, frame: FrameType) -> Arguments | None:
@@ -196,7 +149,7 @@ class Optimizers:
         self._judge.verdicts.refuse_if_halted()
         depth = self._abandon_step()
         depth = self._scope.leave_mode() if depth is None else depth
-        self._stepping = stepping = _Stepping(optimizer, frame, place_of(frame), depth)
+        self._stepping = stepping = _Stepping(optimizer, frame, depth)
         self._steps_begun += 1
         self._context.clock.optimizer_begins(optimizer)
         if callable(kwargs.get("closure")):
@@ -248,7 +201,7 @@ class Optimizers:
             skipped = (bool(spoilt) or not context.weights.are_late(named)) and bool(found_inf)
         if stepping.evaluations == 1:
             self._record_rates(optimizer, known)
-            self._probes.before_update(named, self._judge.passes)
+            self._probes.before_update(named)
         scale = None
         if self._scaler is not None and (current := internals.loss_scale(self._scaler)) is not None:
             scale = sheet.number(current)
@@ -263,7 +216,8 @@ class Optimizers:
         sheet.scalars.append((f"grad_norm{known.suffix}", norm))
         # A line search may try a point, find it bad and back off.
         is_trial = stepping.evaluations > 1 and optimizer.defaults.get("line_search_fn") is not None
-        self._judge.before_update(spoilt, stepping.place, is_trial=is_trial, reevaluated=stepping.evaluations > 1)
+        place = stepping.place if spoilt else _NOWHERE
+        self._judge.before_update(spoilt, place, is_trial=is_trial, reevaluated=stepping.evaluations > 1)
         context.clock.before_update()
 
     def _record_rates(self, optimizer: Optimizer, known: _Known) -> None:
@@ -284,7 +238,8 @@ class Optimizers:
         if context.weights.are_late(updated):
             self._know(optimizer).unchecked = _Update(context.clock.step, stepping.place)
         else:
-            self._judge.after_update(optimizer, context.weights.check(updated), stepping.place, context.clock.step)
+            worse = context.weights.check(updated)
+            self._judge.after_update(optimizer, worse, stepping.place if worse else _NOWHERE, context.clock.step)
         context.clock.optimizer_ended(optimizer)
 
     def _judge_last_update(self, worse: list[Spoilt], *, ended: bool = False) -> None:

@@ -1,13 +1,12 @@
-"""Tapes what runs outside any model: single ops, by a torch function mode, custom functions and compiled code."""
+"""Tapes the ops that run outside any model, by a torch function mode."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import wraps
 from threading import get_ident
-from types import FrameType, FunctionType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -25,7 +24,7 @@ from traindbg.patching import patch
 from traindbg.replay.ambient import Randomness
 from traindbg.replay.calls import Call, Operand, Result
 from traindbg.replay.frames import place_of
-from traindbg.replay.op_names import node_op_name, op_name
+from traindbg.replay.op_names import op_name
 from traindbg.replay.trees import tensors_in
 
 _LARGEST_COPY_BYTES = 64 << 20  # Of a tensor that is about to be changed in place.
@@ -75,12 +74,11 @@ class OutsideOps(TorchFunctionMode):
     def __init__(self, context: Context, judge: Judge, by_hand: HandUpdates, probes: Probes) -> None:
         super().__init__()
         self._probes = probes
-        self._scope, self._tape = scope, _ = context.scope, context.tape
+        self._scope = scope = context.scope
+        self._tape = context.tape
         self._kinds: dict[Any, tuple[_Kind, str]] = {}
         self._learn = scope.guarded(TAPE, self._learn_function)
         self._record = scope.guarded(TAPE, self._record_op)
-        self._begin = scope.guarded(TAPE, self._begin_function)
-        self._end = scope.guarded(TAPE, self._tape.end)
         self._before_write = scope.guarded(TAPE, self._begin_write)
         self._after_write = scope.guarded(TAPE, self._end_write)
         self._check_write = scope.guarded(GATE, by_hand.before_write)
@@ -89,12 +87,10 @@ class OutsideOps(TorchFunctionMode):
 
     def install(self, cleanup: ExitStack) -> None:
         internals.never_compiled(OutsideOps.__torch_function__, nor_its_callees=True)
-        patch(cleanup, torch.autograd.Function, "apply", self._wrap_apply)
         # These would reach the mode by slow paths on every step, only to be ignored.
         patch(cleanup, Tensor, "backward", self._scope.unwatched)
         for method in ("__enter__", "__exit__"):
             patch(cleanup, torch.autograd.profiler.record_function, method, self._scope.unwatched)
-        patch(cleanup, torch, "compile", self._wrap_compile)
         patch(cleanup, torch.utils, "swap_tensors", self._wrap_swap)
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -140,7 +136,7 @@ class OutsideOps(TorchFunctionMode):
         caller: FrameType,
     ) -> None:
         tape, first = self._tape, args[0]
-        if _is_traced() or (isinstance(first, Parameter) and not getattr(result, "requires_grad", True)):
+        if internals.is_traced() or (isinstance(first, Parameter) and not getattr(result, "requires_grad", True)):
             return
         if name == "grad" and not kwargs.get("create_graph"):  # A backward pass, and no part of a later one.
             return
@@ -162,7 +158,7 @@ class OutsideOps(TorchFunctionMode):
     ) -> tuple[Call, Tensor | None, Operand | None] | None:
         """Returns the call, and for a write through a view its base, as a tensor and as an operand."""
         tape, target = self._tape, args[0]
-        if type(target) is not Tensor or _is_traced() or getattr(func, "__name__", "") == "__set__":
+        if type(target) is not Tensor or internals.is_traced() or getattr(func, "__name__", "") == "__set__":
             return None
         result, base = tape.result_of(target), internals.view_base(target)
         base_operand = None
@@ -189,68 +185,6 @@ class OutsideOps(TorchFunctionMode):
         if base is not None and base_operand is not None:
             self._tape.changed_through_view(base, base_operand, call, target)
 
-    def _begin_function(
-        self, name: str, function: Callable[..., Any], args: Any, kwargs: Any, caller: FrameType
-    ) -> Call | None:
-        if _is_traced():
-            return None
-        call = self._tape.begin("function", name, function, args, kwargs, place_of(caller))
-        call.randomness = self._randomness()
-        return call
-
-    def _as_one_call(
-        self, name: str, function: Callable[..., Any], args: Any, kwargs: Any, *, compiled: bool = False
-    ) -> Any:
-        scope = self._scope
-        if not (scope.is_ours() or scope.in_backward):
-            return function(*args, **kwargs)
-        depth, outer, was_compiled, call = scope.leave_mode(), scope.call, scope.in_compiled_code, None
-        try:
-            if outer is None and not scope.in_backward and (compiled or depth is not None):
-                scope.call = call = self._begin(name, function, args, kwargs, sys._getframe(2))
-            if compiled:
-                scope.enter_compiled_code()
-            result = function(*args, **kwargs)
-            if call is not None:
-                self._end(call, result)
-            return result
-        finally:
-            scope.call, scope.in_compiled_code = outer, was_compiled
-            scope.resume_mode(depth)
-
-    def _wrap_apply(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        scope = self._scope
-
-        def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or scope.call is not None or scope.in_compiled_code:
-                return original(cls, *args, **kwargs)
-            return self._as_one_call(node_op_name(cls.__name__), original, (cls, *args), kwargs)
-
-        return internals.never_compiled(apply, nor_its_callees=False)
-
-    def _wrap_compile(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        scope = self._scope
-
-        def compile(*args: Any, **kwargs: Any) -> Any:
-            may_break = not kwargs.get("fullgraph")
-            compiled = original(*args, **kwargs)
-            is_decorator = not args and kwargs.get("model") is None
-            if is_decorator or not isinstance(compiled, FunctionType):
-                return compiled
-
-            def call(*args: Any, **kwargs: Any) -> Any:
-                if is_dynamo_compiling() or scope.in_compiled_code:
-                    return compiled(*args, **kwargs)
-                scope.may_break_graph = may_break
-                try:
-                    return self._as_one_call(compiled.__name__, compiled, args, kwargs, compiled=True)
-                finally:
-                    scope.may_break_graph = False
-
-            return wraps(compiled)(internals.never_compiled(call, nor_its_callees=False))
-
-        return compile
-
     def _wrap_swap(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def swap_tensors(t1: Tensor, t2: Tensor) -> Any:
             with self._scope.muted():
@@ -259,7 +193,3 @@ class OutsideOps(TorchFunctionMode):
                 return original(t1, t2)
 
         return swap_tensors
-
-
-def _is_traced() -> bool:
-    return bool(internals.is_jit_tracing() or internals.in_func_transform())

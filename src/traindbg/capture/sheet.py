@@ -109,6 +109,15 @@ class Sheet:
         self.outbox.drain(wait=fetch)
         return {} if is_clean else self.non_finite_rows(start)
 
+    def any_non_finite(self, tensors: Sequence[Tensor]) -> bool:
+        """Leaves no rows. Waits for the device."""
+        start = len(self.labels)
+        try:
+            self.table.add_many(tensors)
+            return self.table.any_non_finite(start)
+        finally:
+            self.table.truncate(start)
+
     def non_finite_rows(self, start: int = 0) -> dict[int, Stats]:
         if not self.table.any_non_finite(start):
             return {}

@@ -149,8 +149,10 @@ class StatsTable:
                 if index in self._found_finite:
                     self._found_finite.add(end)
             else:
-                self._make_room()
-                self._values[end] = self._values[index]
+                if end >= self._capacity:
+                    self._make_room()
+                source, target = index * ROW_BYTES, end * ROW_BYTES  # NumPy's indexing costs several times this.
+                self._bytes[target : target + ROW_BYTES] = self._bytes[source : source + ROW_BYTES]
                 if index in self._non_finite:
                     self._non_finite.append(end)
 
@@ -316,4 +318,5 @@ class StatsTable:
             self._adopt(np.concatenate([self._values, np.zeros_like(self._values)]))
 
     def _adopt(self, values: NDArray[np.float64]) -> None:
+        self._bytes = values.data.cast("B")
         self._values, self._address, self._capacity = values, values.ctypes.data, len(values)

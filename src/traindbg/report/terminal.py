@@ -68,11 +68,15 @@ def _alert_lines(finding: Finding) -> list[Line]:
 
 
 def _print(lines_for: Callable[[Screen], list[Line]]) -> bool:
-    stream = sys.__stderr__
+    in_notebook = type(sys.stderr).__module__.startswith("ipykernel")  # Its own stream leads to the cell.
+    stream = sys.stderr if in_notebook else sys.__stderr__
     if stream is None:
         return False
     try:
         screen = Screen.of(stream)
+        if in_notebook:
+            print(screen.render(lines_for(screen)), end="", file=stream, flush=True)
+            return True
         content = screen.render(lines_for(screen)).encode(screen.encoding)
         stream.flush()
         # Past the stream's buffer: bytes stuck there would fail Python's last flush, and change the job's status.

@@ -94,12 +94,11 @@ class UnusualLosses:
     def __init__(self) -> None:
         self._recent: deque[float] = deque(maxlen=_RECENT_LOSSES)
 
-    def samples(self, passes: list[Pass]) -> Iterator[Fact]:
-        for backward in passes:
-            if not isinstance(backward.loss, float) or backward.judged:
-                continue
-            if self._recent and backward.loss > 2 * max(self._recent):
-                for batch in _loader_batches(calls_of(backward)):
-                    indices = [int(index) for index in batch.indices or () if isinstance(index, Integral)]
-                    yield facts.detailed(facts.SAMPLES, None, None, backward.loss, indices=indices)
-            self._recent.append(backward.loss)
+    def samples(self, backward: Pass) -> Iterator[Fact]:
+        if not isinstance(backward.loss, float):
+            return
+        if self._recent and backward.loss > 2 * max(self._recent):
+            for batch in _loader_batches(calls_of(backward)):
+                indices = [int(index) for index in batch.indices or () if isinstance(index, Integral)]
+                yield facts.detailed(facts.SAMPLES, None, None, backward.loss, indices=indices)
+        self._recent.append(backward.loss)

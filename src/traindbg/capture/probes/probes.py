@@ -119,6 +119,7 @@ class Probes:
 
     def _backward_begins(self, backward: Pass, roots: Sequence[Tensor]) -> None:
         self._gradients.backward_begins(backward.place.site)
+        self._context.sheet.facts += self._losses.samples(backward)
         if self._context.clock.step < BATCH_STEPS and len(self._context.sheet.facts) < 4096:
             self._record(batches.trained_batch(backward))
         if self._reads_graph:
@@ -140,10 +141,9 @@ class Probes:
         self._clipping.backward_ended(scale)
         self._makers = {}
 
-    def _before_update(self, named: list[Named], passes: list[Pass]) -> None:
+    def _before_update(self, named: list[Named]) -> None:
         if (stale := self._gradients.applied_again(named)) is not None:
             self._record([stale])
-        self._context.sheet.facts += self._losses.samples(passes)
         if self._has_evaluated:
             self._record_evaluations()
         if self.inspecting:
