@@ -176,8 +176,10 @@ def test_shared_weights_get_one_row(folder):
 def test_models_can_be_copied_traced_and_exported(folder):
     def job():
         model, x = train(mlp(), batches(2)), torch.ones(2, 4)
-        twins = [copy.deepcopy(model), pickle.loads(pickle.dumps(model)), torch.jit.trace(model, x)]
-        twins += [torch.jit.script(model), torch.fx.symbolic_trace(model), torch.export.export(model, (x,)).module()]
+        twins = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+        if hasattr(torch.jit, "trace"):  # Newer torch has none.
+            twins += [torch.jit.trace(model, x), torch.jit.script(model)]
+        twins += [torch.fx.symbolic_trace(model), torch.export.export(model, (x,)).module()]
         return [twin(x) for twin in twins], copy.deepcopy(model(x).detach())
 
     assert unchanged(job, folder).alarms == []

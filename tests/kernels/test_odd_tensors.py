@@ -156,6 +156,7 @@ def test_inside_a_transform_only_outside_tensors_have_rows(measure, transform):
     assert_describes(found[1], outside.numpy())
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no tracer")
 def test_a_trace_records_nothing(measure):
     found = []
 
