@@ -38,15 +38,16 @@ def record(folder: Path, steps: int) -> int:
         for role, suffix in _SUFFIXES.items()
         for layer in range(LAYERS)
     ]
-    random, values = np.random.default_rng(0), np.zeros((len(labels), 10))
+    random = np.random.default_rng(0)
     writer = RunWriter(create_run(folder, ["benchmark"]))
     writer.start()
     for step in range(steps):
+        values = np.zeros((len(labels), 10))
         values[:, 0] = 64 * 64
         values[:, 5:] = random.exponential(size=(len(labels), 5)).astype(np.float32) * (-1, 1, 1, 1, 1)
         writer.add_rows(Rows(step, labels, values, [("loss", 1 / (step + 1))], ends_step=True))
         if step % _STEPS_A_FLUSH == 0:
-            sleep(0.02)  # No job makes rows this fast, and the writer would drop some.
+            sleep(0.15)  # No job makes rows this fast, and the writer would drop some.
     writer.add_finding(Finding("key", "watchpoint", "warning", steps - 1, "A hit.", trend=["layers.0:output"]))
     writer.close("finished")
     return len(Run(folder).table("stats", columns=["step"]))
