@@ -16,7 +16,7 @@ from torch import Tensor
 from traindbg import torch_internals as internals
 from traindbg.capture.context import Context
 from traindbg.capture.investigation import has_bad_loss
-from traindbg.capture.judge import Judge
+from traindbg.capture.judge import GRADIENTS_WERE_FINITE, Judge
 from traindbg.capture.models import Weight
 from traindbg.capture.probes.probes import Probes
 from traindbg.capture.updates import blame_update
@@ -70,7 +70,7 @@ class HandUpdates:
         if not spoilt:
             judge.verdicts.is_spoilt = False
             self._acquit()
-            judge.settle("Its gradients were finite, so the weights are unharmed.")
+            judge.settle(GRADIENTS_WERE_FINITE)
         elif self._suspicion is None and not judge.verdicts.is_spoilt:
             storages = {internals.storage_id(tensor) for _, tensor in named}
             cause = judge.investigate(spoilt, backward.place, may_halt=False)

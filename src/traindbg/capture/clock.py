@@ -17,6 +17,11 @@ from traindbg.store.writer import RunWriter
 IDLE_STEPS = 8
 
 
+def rate_name(suffix: str, group: int) -> str:
+    """The scalar that holds the learning rate of an optimizer's parameter group."""
+    return f"learning_rate{suffix}" + (f".{group}" if group else "")
+
+
 class Clock:
     """Counts by optimizers; with none, by backward passes; with neither, by model calls."""
 

@@ -27,6 +27,7 @@ from traindbg.replay.frames import Place, Site, place_of
 # Past either limit, the gradients are checked on any device.
 MAX_PASSES = 128
 MAX_HELD_BYTES = 128 << 20
+GRADIENTS_WERE_FINITE = "Its gradients were finite, so the weights are unharmed."
 _ALWAYS_REPLAYED = 4  # Harmless losses. After that, only the 8th, 16th, 32nd... is.
 _MAX_UNUSED_LOSSES = 16
 _MAX_LOSS_SITES = 1024
@@ -81,7 +82,7 @@ class Judge:
         if context.sheet.any_non_finite(gradients):
             self._keeps_passes = False  # The guilty one is among those kept.
         else:
-            self.settle("Its gradients were finite, so the weights are unharmed.")
+            self.settle(GRADIENTS_WERE_FINITE)
             del self.passes[:-1]  # The latest still stands for the step's batch.
             context.tape.held_bytes = 0
 
@@ -111,7 +112,7 @@ class Judge:
     def before_update(self, spoilt: Sequence[Spoilt], place: Place, *, is_trial: bool, reevaluated: bool) -> None:
         if not spoilt:
             self.verdicts.is_spoilt = False
-            self.settle("Its gradients were finite, so the weights are unharmed.")
+            self.settle(GRADIENTS_WERE_FINITE)
         elif is_trial:
             self._trial = self._trial or self.investigate(spoilt, place)
         elif not self.verdicts.is_spoilt:

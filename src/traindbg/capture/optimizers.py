@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.hooks import RemovableHandle
 
 from traindbg import torch_internals as internals
+from traindbg.capture.clock import rate_name
 from traindbg.capture.context import GATE, Context
 from traindbg.capture.judge import Judge
 from traindbg.capture.models import Weight, instances_of
@@ -226,7 +227,7 @@ class Optimizers:
             rate = group.get("lr")
             rate = sheet.number(rate) if isinstance(rate, Tensor) else rate
             if rate is not None:
-                sheet.scalars.append((f"learning_rate{known.suffix}" + (f".{number}" if number else ""), rate))
+                sheet.scalars.append((rate_name(known.suffix, number), rate))
 
     def _after_step(self, stepping: _Stepping) -> None:
         context, optimizer = self._context, stepping.optimizer

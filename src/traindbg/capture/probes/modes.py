@@ -30,7 +30,7 @@ class _Mode(NamedTuple):
             "eval": ("dropout is off", "batch norm keeps its old statistics"),
             "train": ("dropout is on", "batch norm learns from the evaluation's data"),
         }.get(self.mode, ())
-        layers = [effect for effect, has in zip(effects, self[3:], strict=False) if has]
+        layers = [effect for effect, has in zip(effects, (self.has_dropout, self.has_batch_norm), strict=False) if has]
         source = source_of(place.site)
         return facts.detailed(
             key, self.model, self.layer, value, mode=self.mode, layers=" and ".join(layers), source=source

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from traindbg.capture.clock import rate_name
 from traindbg.capture.context import Context
 from traindbg.capture.models import Model, Weight
 from traindbg.capture.probes.layers import Reading
@@ -32,7 +33,7 @@ class ParameterStates:
         for optimizer, suffix in clock.optimizers():
             for number, group in enumerate(optimizer.param_groups):
                 for parameter in group["params"]:
-                    rates[id(parameter)] = f"learning_rate{suffix or ''}" + (f".{number}" if number else "")
+                    rates[id(parameter)] = rate_name(suffix or "", number)
                     if suffix is not None:
                         stepped.add(id(parameter))
         for model in self._context.models:

@@ -144,8 +144,7 @@ class Probes:
     def _before_update(self, named: list[Named]) -> None:
         if (stale := self._gradients.applied_again(named)) is not None:
             self._record([stale])
-        if self._has_evaluated:
-            self._record_evaluations()
+        self._record_evaluations()
         if self.inspecting:
             with internals.isolated():
                 readings, self._readings = [*self._readings, *self._states.identical_units(named)], []

@@ -51,7 +51,6 @@ class Exploding(Diagnosis):
 
     def start(self) -> None:
         self._sizes: dict[str | Key, _Growth] = {}
-        self._steepest: Row | None = None
 
     def observe(self, step: Step) -> None:
         if facts.OPTIMIZER in step.facts:
