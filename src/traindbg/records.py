@@ -14,7 +14,8 @@ RunState = Literal["running", "finished", "halted", "failed", "killed"]
 Severity = Literal["error", "warning", "info"]
 Phase = Literal["input", "forward", "backward", "optimizer"]
 Role = Literal["input", "output", "output_grad", "weight", "weight_grad"]
-OnFault = Literal["halt", "continue"]
+OnFault = Literal["halt", "continue", "pause"]
+DumpMode = Literal["input", "output", "all"]
 
 
 class Stats(NamedTuple):
@@ -131,6 +132,7 @@ class Finding:
     model: str | None = None
     module: str | None = None
     op: str | None = None
+    node: str | None = None  # The op's full name, in a run that has rows for ops.
     source: Source | None = None  # The innermost frame of the user's own code.
     library_source: Source | None = None  # The frame inside a library, where that is further in.
     samples: list[int] = field(default_factory=list)
@@ -154,6 +156,61 @@ class Gap:
 
 
 @dataclass(frozen=True)
+class Node:
+    """A module, an op or a scope of a run's graph. Its tensors are `NAME:input`, `NAME:output.1` and so on."""
+
+    model: str | None
+    name: str  # A module's dotted name, or an op's full name.
+    kind: str  # The module's class, or the op's type as its framework spells it.
+    parent: str | None = None  # The node that holds it.
+    op: str | None = None  # As a finding names it. None for a module or a scope.
+    phase: Phase = "forward"
+    inputs: list[str] = field(default_factory=list)  # The nodes of the same model that feed it.
+    stack: list[Source] = field(default_factory=list)  # Where it was called, innermost first.
+
+
+@dataclass(frozen=True)
+class Dumped:
+    """A tensor that was saved whole."""
+
+    step: int
+    rank: int
+    model: str | None
+    name: str
+    call: int
+    dtype: str
+    shape: tuple[int, ...]
+    file: str
+    key: str = ""  # Which tensor of that file.
+
+
+StepRanges = tuple[tuple[int, int], ...]  # Both ends included.
+
+
+@dataclass(frozen=True)
+class DumpOptions:
+    """Which tensors are saved whole, as a job starts. `settings.dump_properties` answers questions about it."""
+
+    enabled: bool = False
+    path: str | None = None  # None is the run folder.
+    steps: StepRanges = ()  # Empty is every step.
+    mode: DumpMode = "output"
+    layers: dict[str, tuple[str, ...]] = field(default_factory=dict)  # Names or globs, by model. Empty is every layer.
+    outside_ops: bool = False  # Also the ops that run outside any model.
+    debug_mode: int = 0  # Bits of the overflows that every op is watched for. 0 is off.
+    op_statistics: StepRanges = ()  # The steps in which every op gets rows. Empty is none.
+    disk_limit: int = 20 << 30  # In bytes, for each rank.
+
+
+@dataclass(frozen=True)
+class EndpointSize:
+    """A user's bounds for an endpoint. None keeps its own."""
+
+    depth: int | None = None
+    byte_budget: int | None = None
+
+
+@dataclass(frozen=True)
 class Options:
     """How a job is watched."""
 
@@ -162,3 +219,6 @@ class Options:
     record_every: int = 1  # Other steps are checked for non-finite values, and keep only their scalars.
     watches: tuple[str, ...] = ()  # Plain text, so that they can travel to child processes.
     ignore: tuple[str, ...] = ()  # Kinds of diagnosis to keep quiet about.
+    pause: bool = False  # Before step 0's first model call.
+    dump: DumpOptions = field(default_factory=DumpOptions)
+    endpoints: dict[str, EndpointSize] = field(default_factory=dict)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from traindbg.capture.clock import Clock
 from traindbg.capture.crew import Crew
+from traindbg.capture.listeners import ModuleListeners
 from traindbg.capture.models import Models
 from traindbg.capture.rescue import Rescue
 from traindbg.capture.scope import Scope
@@ -36,3 +37,4 @@ class Context:
     rescue: Rescue
     weights: Weights
     crew: Crew = field(default_factory=Crew)
+    modules: ModuleListeners = field(default_factory=ModuleListeners)

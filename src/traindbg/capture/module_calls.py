@@ -52,7 +52,8 @@ class ModuleCalls:
         patch(cleanup, nn.Module, "__call__", self._wrap)
 
     def _wrap(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        scope = self._scope
+        scope, listeners = self._scope, self._context.modules
+        before, after = listeners.before, listeners.after
         find = scope.guarded(MODULE_STATISTICS, self._find)
         record = scope.guarded(MODULE_STATISTICS, self._record_outputs)
         enter = scope.guarded(MODULE_STATISTICS, self._enter)
@@ -68,6 +69,8 @@ class ModuleCalls:
                 member = self._model.members.get(id(module))
                 if member is None or member.module() is not module:
                     member = find(module)
+                if before.all and member is not None and not scope.in_backward:
+                    before.tell(member, args, kwargs)
                 if member is not None and member.is_compiled:
                     scope.enter_compiled_code()
                     try:
@@ -78,6 +81,8 @@ class ModuleCalls:
                     output = original(module, *args, **kwargs)
                 if member is not None:
                     record(member, args, output)
+                    if after.all and not scope.in_backward:
+                        after.tell(member, args, kwargs, output)
                 return output
 
             depth, outer, taped = scope.leave_mode(), scope.call, None
@@ -86,6 +91,8 @@ class ModuleCalls:
                 if member is None:
                     with scope.muted():
                         return original(module, *args, **kwargs)
+                if before.all and not scope.in_backward:
+                    before.tell(member, args, kwargs)
                 if outer is None and not scope.in_backward:
                     scope.call = taped = begin(member, module, args, kwargs, sys._getframe(1))
                 self._model = member.model
@@ -100,6 +107,8 @@ class ModuleCalls:
                 finally:
                     self._model, scope.call, scope.in_compiled_code = None, outer, False
                 record(member, args, output)
+                if after.all and not scope.in_backward:
+                    after.tell(member, args, kwargs, output)
                 if taped is not None:
                     end(member, module, taped, output)
                 leave(member)
@@ -115,6 +124,7 @@ class ModuleCalls:
             return None
         member = self._context.models.called_from_outside(module, caller)
         if not self._scope.in_backward:
+            self._context.modules.entering.tell(member)
             self._weigh(member.model)
             inputs = tensors_in((args, kwargs) if kwargs else args)[:MAX_TENSORS_PER_CALL]
             call = self._sheet.calls.get(member.output, 0)

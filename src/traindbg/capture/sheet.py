@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from traindbg.capture.listeners import Listeners
 from traindbg.capture.numbers import LateNumber, Number, number_from, treats_cpu_as_device
 from traindbg.capture.outbox import Norm, Outbox, Parcel, Scalar, Scaled, unscale
 from traindbg.kernels.table import StatsTable
@@ -36,7 +37,7 @@ class Sheet:
         self.scalars: list[tuple[str, Scalar]] = []
         self.facts: list[Fact] = []
         self.calls: dict[TensorName, int] = {}
-        self.on_row: Callable[[TensorName, int, Tensor], object] | None = None  # Sees each tensor that gets a row.
+        self.on_row: Listeners[[TensorName, int, Tensor]] = Listeners()  # See each tensor that gets a row.
         self.is_recording = True  # Otherwise the step is only checked, and its rows are dropped.
         self.outbox = Outbox(self._deliver)
         self._writer = writer
@@ -55,8 +56,8 @@ class Sheet:
         if not self.table.add(tensor):
             return False
         self.labels.append((name, call, tensor.dtype, () if tensor.is_nested else tensor.shape))
-        if self.on_row is not None:
-            self.on_row(name, call, tensor)
+        for listener in self.on_row.all:
+            listener(name, call, tensor)
         return True
 
     def add_many(self, names: Sequence[TensorName], tensors: Sequence[Tensor]) -> list[bool]:
@@ -67,16 +68,16 @@ class Sheet:
                 call = calls.get(name, 0)
                 calls[name] = call + 1
                 labels.append((name, call, tensor.dtype, tensor.shape))
-                if self.on_row is not None:
-                    self.on_row(name, call, tensor)
+                for listener in self.on_row.all:
+                    listener(name, call, tensor)
         return added
 
     def repeat(self, name: TensorName, call: int, tensor: Tensor, row: int) -> None:
         """Adds a tensor that `row` describes already."""
         self.table.repeat(row)
         self.labels.append((name, call, *self.labels[row][2:]))
-        if self.on_row is not None:
-            self.on_row(name, call, tensor)
+        for listener in self.on_row.all:
+            listener(name, call, tensor)
 
     def number(self, tensor: Tensor) -> Number | None:
         """A scalar whose value, if it is on a device, comes back with the rows."""

@@ -38,7 +38,7 @@ class Watches:
             context.writer.listen(gate, HALTING_WATCHES, at_once=True)
             context.clock.on_before_update.append(context.scope.guarded(HALTING_WATCHES, gate.before_update))
         if (measurer := Measurer(context, watches)).is_needed:
-            context.sheet.on_row = context.scope.guarded(MEASUREMENTS, measurer.on_row)
+            context.sheet.on_row.add(context.scope.guarded(MEASUREMENTS, measurer.on_row))
             patch(cleanup, GradScaler, "scale", lambda original: _noting_scale(original, measurer))
 
     def _usable_watches(self) -> list[Watch]:

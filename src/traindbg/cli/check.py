@@ -29,10 +29,10 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 
 def check(args: argparse.Namespace) -> int:
     from traindbg.conditions.recheck import recheck
+    from traindbg.formats.opening import open_folder
     from traindbg.report.check_text import check_lines
-    from traindbg.store.reader import Run
 
-    run = Run(args.run)
+    run = open_folder(args.run)
     result = recheck(run, args.watch)
     if args.json:
         print_json(

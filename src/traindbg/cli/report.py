@@ -23,11 +23,11 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 
 
 def report(args: argparse.Namespace) -> int:
+    from traindbg.formats.opening import open_folder
     from traindbg.report.run_text import run_lines
     from traindbg.report.summary import reaches, report_document
-    from traindbg.store.reader import Run
 
-    run = Run(args.run)
+    run = open_folder(args.run)
     fails = bool(args.fail_on) and reaches(run.findings, args.fail_on)
     if args.fail_on and not fails and run.damaged:
         raise TraindbgError(f"{next(iter(run.damaged.values()))}, so --fail-on cannot tell whether the run is healthy.")

@@ -23,11 +23,11 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 
 
 def sql(args: argparse.Namespace) -> int:
+    from traindbg.formats.opening import open_folder
     from traindbg.report.table_text import table_lines
     from traindbg.store.query import query
-    from traindbg.store.reader import Run
 
-    run = Run(args.run)
+    run = open_folder(args.run)
     answer = query(run, args.query)
     if args.json:
         print_json({"rows": [dict(zip(answer.columns, row, strict=True)) for row in answer.rows]})

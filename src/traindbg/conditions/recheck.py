@@ -9,11 +9,11 @@ from typing import Any
 from traindbg.conditions.formulas import Error, OwnConditionError
 from traindbg.conditions.judging import Hits, Judge
 from traindbg.conditions.measurements import OPERATOR_OVERFLOW, measurement_for
-from traindbg.conditions.near_names import either
 from traindbg.conditions.selection import ACTIVATION_FACT, Activations, unmatched
 from traindbg.conditions.tally import Tally
 from traindbg.conditions.watches import Watch, parse_watches, tuning_of
 from traindbg.errors import TraindbgError
+from traindbg.near_names import either
 from traindbg.records import Finding
 from traindbg.store.blocks import Tensors
 from traindbg.store.reader import Part, Run

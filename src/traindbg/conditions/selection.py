@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
 from traindbg.conditions.condition import Target
-from traindbg.conditions.near_names import did_you_mean, near_names
 from traindbg.conditions.watches import Watch
+from traindbg.near_names import did_you_mean, near_names
 from traindbg.records import Fact, TensorName
 
 ACTIVATION_FACT = "activation"

@@ -8,8 +8,8 @@ import numpy as np
 
 from traindbg.conditions.formulas import Error
 from traindbg.conditions.judging import Coverage, Hits
-from traindbg.conditions.near_names import either
 from traindbg.conditions.watches import Watch
+from traindbg.near_names import either
 from traindbg.records import Finding, Phase, Role, TensorName
 from traindbg.store.blocks import Tensors
 

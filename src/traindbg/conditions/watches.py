@@ -11,14 +11,14 @@ from typing import Literal, NamedTuple, cast, get_args
 from traindbg.conditions.catalogue import RANGE_BOUNDS, RECOMMENDED
 from traindbg.conditions.condition import Condition, Parameter
 from traindbg.conditions.diagnoses.catalogue import DIAGNOSES
-from traindbg.conditions.near_names import did_you_mean, either, near_names
 from traindbg.conditions.registry import RECOMMENDED_SET, find_condition, needs_loading
 from traindbg.errors import TraindbgError
+from traindbg.near_names import did_you_mean, either, near_names
 from traindbg.records import Options
 
-Action = Literal["warn", "halt"]
+Action = Literal["warn", "dump", "pause", "halt"]
 
-GRAMMAR = "CONDITION [param=value ...] [on GLOB ...] [then warn|halt]"
+GRAMMAR = "CONDITION [param=value ...] [on GLOB ...] [then warn|dump|pause|halt]"
 _VALIDATE_ELSEWHERE = """
 import sys
 text, sys.path[:] = sys.argv[1], sys.argv[2:]
@@ -106,7 +106,9 @@ def _split(text: str) -> _Clauses:
     if "then" in rest:
         rest, action = rest[: rest.index("then")], " ".join(rest[rest.index("then") + 1 :])
         if action not in get_args(Action):
-            raise TraindbgError(f"In the watch {text!r}, `then` must be followed by warn or halt, not {action!r}.")
+            raise TraindbgError(
+                f"In the watch {text!r}, `then` must be followed by {either(get_args(Action))}, not {action!r}."
+            )
     globs: list[str] = []
     if "on" in rest:
         rest, globs = rest[: rest.index("on")], [word.rstrip(",") for word in rest[rest.index("on") + 1 :]]

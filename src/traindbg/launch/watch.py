@@ -50,8 +50,7 @@ def watch(
         raise TraindbgError(f"pdb must be True or False, not {pdb!r}.")
     if type(record_every) is not int or record_every < 1:
         raise TraindbgError(f"record_every must be a whole number from 1 up, not {record_every!r}.")
-    texts = {"watches": _texts("watches", watches), "ignore": _texts("ignore", ignore)}
-    options = Options(on_fault=on_fault, pdb=pdb, record_every=record_every, **texts)
+    options = Options(on_fault, pdb, record_every, _texts("watches", watches), _texts("ignore", ignore))
     validate_options(options, may_import=True)
     return _watching(None if out is None else Path(out), options)
 

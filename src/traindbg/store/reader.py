@@ -83,7 +83,7 @@ class Run:
                 if part.status.findings:
                     found += [(part, each) for each in from_document(list[Finding], json.loads(path.read_bytes()))]
             except (OSError, ValueError) as error:
-                self._note_damage(path, error)
+                self.note_damage(path, error)
         return found if len(self.parts) < 2 else [*without_victims(found), *compare_replicas(self)]
 
     @property
@@ -155,7 +155,7 @@ class Run:
                     part.status = status
                     continue
             for path, failure in failures.items():
-                self._note_damage(path, failure)
+                self.note_damage(path, failure)
             return [done[segment] for segment in segments if segment in done]
 
     def _read_status(self, part: Path) -> PartStatus | None:
@@ -169,10 +169,10 @@ class Run:
         except (OSError, ValueError) as error:
             # A part that is just being made has no status yet, and no data either.
             if not isinstance(error, FileNotFoundError) or (any(part.glob("[!.]*-*")) and not path.exists()):
-                self._note_damage(path, error)
+                self.note_damage(path, error)
             return None
 
-    def _note_damage(self, path: Path, error: Exception) -> None:
+    def note_damage(self, path: Path, error: Exception) -> None:
         is_system_error = isinstance(error, OSError) and error.errno
         problem = f"cannot be read: {reason_of(error)}" if is_system_error else "is cut short or damaged"
         self.damaged[path] = f"{path} {problem}"

@@ -1,0 +1,30 @@
+"""A part's graph: its nodes, in execution order."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from traindbg.records import Node
+from traindbg.store.documents import from_document, to_document
+from traindbg.store.files import write_json
+from traindbg.store.reader import Run
+
+GRAPH_FILE = "graph.json"
+
+
+def write_graph(part: Path, nodes: Sequence[Node]) -> None:
+    write_json(part / GRAPH_FILE, to_document(list(nodes)))
+
+
+def read_graph(run: Run, rank: int | None = None) -> list[Node]:
+    """Of that rank's latest attempt that has one, or of the first rank that has one."""
+    for part in sorted(run.parts, key=lambda part: (part.status.rank, -part.status.started)):
+        path = part.path / GRAPH_FILE
+        if rank in (None, part.status.rank) and path.exists():
+            try:
+                return from_document(list[Node], json.loads(path.read_bytes()))
+            except (OSError, ValueError) as error:
+                run.note_damage(path, error)
+    return []
