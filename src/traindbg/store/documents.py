@@ -51,6 +51,8 @@ def from_document(kind: type[Record], document: object) -> Record:
 @cache
 def _parser(kind: Any) -> Callable[[Any], Any]:
     origin, arguments = get_origin(kind), get_args(kind)
+    if kind is Any:
+        return lambda value: value
     if kind is int:
         return operator.index
     if kind in (float, str, bool):

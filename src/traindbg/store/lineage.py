@@ -1,0 +1,121 @@
+"""How a run was made. What is unknown is None, or empty."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from traindbg.store.documents import from_document, to_document
+from traindbg.store.files import write_json
+from traindbg.store.reader import Part, Run
+
+LINEAGE_FILE = "lineage.json"
+CODE_FILE = "code.json"  # Apart, so that listing runs reads no source.
+MAX_FILE_BYTES = 32 << 20
+MAX_DEPTH = 200
+
+# The hyperparameters that every listing has, as null where unknown. A run may have any others.
+TEXT_FIELDS = ("network", "optimizer", "loss_function", "train_dataset_path", "test_dataset_path")
+NUMBER_FIELDS = (
+    "learning_rate",
+    "epoch",
+    "batch_size",
+    "device_num",
+    "model_size",
+    "train_dataset_count",
+    "test_dataset_count",
+)
+
+# `op_type`, parameters, `operations` and `sampler` if any, and always `children`. The root is the last stage.
+DatasetGraph = dict[str, Any]
+Record = TypeVar("Record")
+
+
+@dataclass(frozen=True)
+class Git:
+    commit: str | None = None
+    branch: str | None = None
+    remote: str | None = None
+    is_dirty: bool | None = None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    action: Literal["saved", "loaded"]
+    path: str
+    step: int | None = None
+    size: int | None = None
+    fingerprint: str | None = None  # Of the content, so that a copy is still known.
+
+
+@dataclass(frozen=True)
+class Lineage:
+    hyperparameters: dict[str, Any] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)  # The last value of each; the final loss is `loss`.
+    user_defined: dict[str, Any] = field(default_factory=dict)
+    arguments: dict[str, Any] = field(default_factory=dict)  # As `argparse` parsed them.
+    seed: int | None = None
+    git: Git | None = None
+    sources: dict[str, str] = field(default_factory=dict)  # The user's files that ran, each with its SHA-256.
+    packages: dict[str, str] = field(default_factory=dict)  # Versions, with `python`.
+    hardware: dict[str, Any] = field(default_factory=dict)
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    dataset_graph: DatasetGraph | None = None
+    eval_dataset_graph: DatasetGraph | None = None
+
+
+@dataclass(frozen=True)
+class Code:
+    files: dict[str, str] = field(default_factory=dict)  # The text of `Lineage.sources`, but for those too large.
+    diff: str | None = None  # What was not committed.
+
+
+def write_lineage(part: Path, lineage: Lineage) -> None:
+    write_json(part / LINEAGE_FILE, to_document(lineage))
+
+
+def write_code(part: Path, code: Code) -> None:
+    write_json(part / CODE_FILE, to_document(code))
+
+
+def read_lineage(run: Run) -> Lineage:
+    """That of the first rank's latest attempt, with all parts' checkpoints. Empty for a run that has none."""
+    found = [each for part in _first_rank_first(run) if (each := _read(run, part.path / LINEAGE_FILE, Lineage))]
+    if len(found) < 2:
+        return found[0] if found else Lineage()
+    return replace(found[0], checkpoints=list(dict.fromkeys(each for one in found for each in one.checkpoints)))
+
+
+def read_code(run: Run) -> Code:
+    found = (_read(run, part.path / CODE_FILE, Code) for part in _first_rank_first(run))
+    return next(filter(None, found), Code())
+
+
+def _first_rank_first(run: Run) -> list[Part]:
+    return sorted(run.parts, key=lambda part: (part.status.rank, -part.status.started))
+
+
+def _read(run: Run, path: Path, kind: type[Record]) -> Record | None:
+    try:
+        if not path.is_file():
+            return None
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise ValueError("too large")
+        document = json.loads(path.read_bytes())
+        _check_depth(document)
+        return from_document(kind, document)
+    except (OSError, ValueError, RecursionError) as error:
+        run.note_damage(path, error)
+        return None
+
+
+def _check_depth(document: object) -> None:
+    """So that whoever walks a graph or a value may recurse."""
+    level = [document]
+    for _ in range(MAX_DEPTH):
+        groups = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        if not (level := [item for group in groups for item in group]):
+            return
+    raise ValueError("nested too deeply")
