@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from traindbg.errors import TraindbgError
-from traindbg.records import Finding, Gap, RunState
+from traindbg.records import Dumped, Finding, Gap, RunState
 from traindbg.store.documents import from_document
+from traindbg.store.dumps import load_dumped, read_index
 from traindbg.store.files import reason_of
 from traindbg.store.folder import read_command
 from traindbg.store.liveness import is_alive
@@ -22,6 +23,7 @@ from traindbg.store.victims import without_victims
 
 if TYPE_CHECKING:
     import pyarrow as pa
+    from numpy.typing import NDArray
 
 Result = TypeVar("Result")
 
@@ -94,6 +96,23 @@ class Run:
         for gap in recorded:
             earliest.setdefault((gap.part, gap.reason), gap)
         return [*earliest.values(), *(Gap("a file of the run", 0, reason) for reason in self.damaged.values())]
+
+    def dumps(self, steps: range | None = None) -> list[Dumped]:
+        """The tensors that were saved whole, by rank, step and execution order.
+
+        Where several attempts of a rank dumped the same step, these are the latest one's.
+        """
+        latest: dict[tuple[int, int], list[Dumped]] = {}
+        for part in self.parts:
+            by_step: dict[tuple[int, int], list[Dumped]] = {}
+            for dumped in read_index(part.path, part.status.rank, steps, self.note_damage):
+                by_step.setdefault((dumped.rank, dumped.step), []).append(dumped)
+            latest |= by_step
+        return [dumped for place in sorted(latest) for dumped in latest[place]]
+
+    def load(self, dumped: Dumped) -> NDArray[Any]:
+        """A dumped tensor, read-only and memory-mapped. Raises `TraindbgError` if its file is gone or damaged."""
+        return load_dumped(self.path, dumped)
 
     def table(
         self,
