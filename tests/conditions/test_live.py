@@ -8,7 +8,8 @@ import traindbg
 from traindbg.capture import sheet
 from traindbg.conditions import registry
 from traindbg.conditions.recheck import recheck
-from traindbg.store import segments, writer
+from traindbg.endpoints.registry import STANDARD
+from traindbg.store import segments
 
 RANGE = "tensor_range range_start_inclusive=-0.1 range_end_inclusive=0.3"
 
@@ -22,7 +23,7 @@ def values_of(outcome, watch):
 
 
 def test_a_watch_that_always_hits_is_one_finding_and_one_alert(folder, capfd, monkeypatch):
-    monkeypatch.setattr(writer, "QUEUE_DEPTH", 4)  # Many flushes, and so many files.
+    monkeypatch.setitem(STANDARD, "stats", STANDARD["stats"]._replace(depth=4))  # Many flushes, and so many files.
     monkeypatch.setattr(segments, "SEGMENT_BYTES", 1)
     watch = "weight_too_large abs_mean_gt=0 on 0"
     outcome = watched(lambda: train(mlp(), batches(12)), folder, watches=[watch])
@@ -111,7 +112,7 @@ def test_a_watch_that_matches_nothing_offers_near_names(folder):
 
 
 def test_a_module_that_comes_late_is_no_false_alarm(folder, monkeypatch):
-    monkeypatch.setattr(writer, "QUEUE_DEPTH", 2)
+    monkeypatch.setitem(STANDARD, "stats", STANDARD["stats"]._replace(depth=2))
 
     def job():
         train(mlp(), batches(20))

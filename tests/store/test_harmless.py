@@ -6,6 +6,7 @@ import threading
 import numpy as np
 from store.recording import finding, new_writer, run_python, step_rows, wait_until
 
+from traindbg.endpoints.registry import STANDARD
 from traindbg.records import Gap, Rows
 from traindbg.store import writer as writer_module
 from traindbg.store.reader import Run
@@ -103,7 +104,7 @@ def test_malformed_rows_become_a_gap(tmp_path):
 def test_a_hung_disk_costs_rows_but_no_findings(tmp_path, monkeypatch):
     disk = threading.Event()
     monkeypatch.setattr(PartTables, "append", lambda *_: disk.wait())
-    monkeypatch.setattr(writer_module, "QUEUE_DEPTH", 4)
+    monkeypatch.setitem(STANDARD, "stats", STANDARD["stats"]._replace(depth=4))
     monkeypatch.setattr(writer_module, "CLOSE_SECONDS", 0.01)
     writer = new_writer(tmp_path)
     for step in range(1000):

@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, NoReturn
 
+from traindbg.endpoints.registry import Endpoints
 from traindbg.errors import HALTED_STATUS, TraindbgError
 from traindbg.launch.exiting import flush_streams
 from traindbg.launch.import_hook import AfterImport
@@ -55,7 +56,12 @@ class Job:
         self.on_stuck: Callable[[], None] | None = None
         self._options = options
         self._own_imports = own_imports
-        self._writer = RankWriter(self.folder, is_first_process=not self._is_child, on_part=self._expect_termination)
+        self._writer = RankWriter(
+            self.folder,
+            Endpoints(options.endpoints),
+            is_first_process=not self._is_child,
+            on_part=self._expect_termination,
+        )
         self._torch_hook = AfterImport("torch", self._attach)
         self._attachment: Attachment | None = None
         self._pid = os.getpid()

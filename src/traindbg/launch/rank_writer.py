@@ -8,6 +8,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
+from traindbg.endpoints.registry import Endpoints
 from traindbg.records import Finding, Rows, RunState
 from traindbg.store.part import PART_NAME
 from traindbg.store.quiet_arrow import import_arrow
@@ -33,8 +34,10 @@ def ranks_with_parts(folder: Path) -> set[int]:
 class RankWriter(RunWriter):
     """Joining a process group or training makes a process a rank. In the first process, so does a model call."""
 
-    def __init__(self, folder: Path, *, is_first_process: bool, on_part: Callable[[], None]) -> None:
-        super().__init__(folder, None)
+    def __init__(
+        self, folder: Path, endpoints: Endpoints, *, is_first_process: bool, on_part: Callable[[], None]
+    ) -> None:
+        super().__init__(folder, None, endpoints)
         self.has_part = False
         self.likely_rank = rank_from_environment()
         self._is_first_process = is_first_process

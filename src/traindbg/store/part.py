@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from traindbg.endpoints.registry import EndpointState
 from traindbg.records import Gap, RunState
 
 STATUS_FILE = "part.json"
@@ -40,6 +41,7 @@ class PartStatus:
     findings: int = 0
     gaps: list[Gap] = field(default_factory=list)
     tables: dict[str, list[Segment]] = field(default_factory=dict)
+    endpoints: list[EndpointState] = field(default_factory=list)
 
 
 def create_part(folder: Path, rank: int) -> tuple[Path, int]:

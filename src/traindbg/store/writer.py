@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from traindbg.endpoints.endpoint import Endpoint
+from traindbg.endpoints.registry import Endpoints
 from traindbg.records import Finding, Gap, RowLabel, Rows, RunState
 from traindbg.store.documents import to_document
 from traindbg.store.files import reason_of, write_json
@@ -29,8 +30,6 @@ if TYPE_CHECKING:
 
 FLUSH_SECONDS = 0.8
 CLOSE_SECONDS = 15.0
-QUEUE_DEPTH = 16_384
-QUEUE_BYTES = 32 << 20
 MAX_GAPS = 100
 
 _FOLD = None  # The marker that keeps a fold in order with the rows.
@@ -65,11 +64,12 @@ _Listeners = dict[int, tuple[Listener, str]]  # Each with the part that it stand
 class RunWriter:
     """Writes one rank's part of a run, on one background thread."""
 
-    def __init__(self, folder: Path, rank: int | None = 0) -> None:
+    def __init__(self, folder: Path, rank: int | None = 0, endpoints: Endpoints | None = None) -> None:
         """With no rank, there is no part until `claim_rank`."""
         self.folder = folder
         self.rank = rank or 0
         self.steps = 0
+        self.endpoints = endpoints or Endpoints()
         self._generation = _generation
         self._state: RunState = "running"
         self._step = 0  # The one in progress.
@@ -77,7 +77,7 @@ class RunWriter:
         self._findings: dict[str, Finding] = {}
         self._findings_on_disk: list[Finding] = []
         self._gaps: dict[tuple[str, str], Gap] = {}
-        self._queue: Endpoint[Rows | None] = Endpoint("stats", depth=QUEUE_DEPTH, byte_budget=QUEUE_BYTES)
+        self._queue: Endpoint[Rows | None] = self.endpoints.open("stats")
         self._listeners: _Listeners = {}
         self._prompt_listeners: _Listeners = {}
         self._thread: threading.Thread | None = None
@@ -291,6 +291,7 @@ class RunWriter:
                 findings=len(self._findings_on_disk),
                 gaps=self.gaps,
                 tables={} if self._tables is None else self._tables.segments,
+                endpoints=self.endpoints.describe(),
             )
             write_json(self._part / STATUS_FILE, to_document(status))
             if self._tables is not None:

@@ -1,0 +1,1 @@
+"""How a job is watched: the settings, where they come from, and which tensors are dumped."""
