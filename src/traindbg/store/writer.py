@@ -78,6 +78,7 @@ class RunWriter:
         self._findings_on_disk: list[Finding] = []
         self._gaps: dict[tuple[str, str], Gap] = {}
         self._queue: Endpoint[Rows | None] = self.endpoints.open("stats")
+        self._documents: dict[str, tuple[Callable[[], object], str]] = {}
         self._listeners: _Listeners = {}
         self._prompt_listeners: _Listeners = {}
         self._thread: threading.Thread | None = None
@@ -161,6 +162,10 @@ class RunWriter:
         """Record a loss. Repeats count once, at their first step."""
         if len(self._gaps) < MAX_GAPS:
             self._gaps.setdefault((gap.part, gap.reason), gap)
+
+    def write_later(self, file: str, make: Callable[[], object], part: str) -> None:
+        """Have the background thread write what `make` then returns, as JSON. If that fails, it is a gap in `part`."""
+        self._documents[file] = make, part
 
     def fold_into_step_zero(self) -> None:
         """Make all that was recorded so far a part of step 0: it was no training, which only begins now."""
@@ -277,6 +282,7 @@ class RunWriter:
         """Write the findings and `part.json`. They are small, so they are still tried when rows no longer fit."""
         if self._status is None:
             return
+        self._write_documents()
         with self._failure_as_gap():
             findings = self.findings
             if findings != self._findings_on_disk:
@@ -296,6 +302,14 @@ class RunWriter:
             write_json(self._part / STATUS_FILE, to_document(status))
             if self._tables is not None:
                 self._tables.delete_replaced()
+
+    def _write_documents(self) -> None:
+        for file in list(self._documents):
+            make, part = self._documents.pop(file)
+            try:
+                write_json(self._part / file, make())
+            except Exception as error:
+                self.add_gap(Gap(part, self._step, f"It was not written: {reason_of(error)}"))
 
     @contextmanager
     def _failure_as_gap(self) -> Iterator[None]:
