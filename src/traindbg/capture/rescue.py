@@ -1,4 +1,4 @@
-"""Saves the bad batch and the last clean weights at a halt."""
+"""Saves the bad batch, the last clean weights and the guilty op at a fault."""
 
 from __future__ import annotations
 
@@ -10,7 +10,14 @@ from torch import Tensor
 
 from traindbg import torch_internals as internals
 from traindbg.capture.models import Model, Models
+from traindbg.replay.blame import Cause
+from traindbg.store.files import whole_file
 from traindbg.store.writer import RunWriter
+
+MAX_OP_BYTES = 4 << 30
+# A job that goes on waits for the disk, and may meet fault after fault.
+MAX_OP_BYTES_IF_GOING_ON = 1 << 30
+MAX_OPS_IF_GOING_ON = 4
 
 
 class _NormStatistics(NamedTuple):
@@ -44,6 +51,7 @@ class Rescue:
     def __init__(self, models: Models, writer: RunWriter) -> None:
         self._models, self._writer = models, writer
         self._statistics: weakref.WeakKeyDictionary[Model, _NormStatistics | None] = weakref.WeakKeyDictionary()
+        self._ops_saved = 0
 
     def before_training_call(self, model: Model) -> None:
         if model.norms:
@@ -51,6 +59,17 @@ class Rescue:
 
     def save_batch(self, data: dict[str, Tensor]) -> dict[str, str]:
         return {"batch": self._save("batch", data)} if data else {}
+
+    def save_op(self, cause: Cause, *, halting: bool = True) -> dict[str, str]:
+        """What `traindbg replay` runs. Nothing for a fault that no op made."""
+        from traindbg.replay.packing import pack
+
+        if not halting and self._ops_saved >= MAX_OPS_IF_GOING_ON:
+            return {}
+        if (packed := pack(cause, MAX_OP_BYTES if halting else MAX_OP_BYTES_IF_GOING_ON)) is None:
+            return {}
+        self._ops_saved += 1
+        return {"op": self._save("op" if self._ops_saved == 1 else f"op.{self._ops_saved}", *packed)}
 
     def save_weights(self, strays: dict[str, Tensor]) -> dict[str, str]:
         """A file for each model, which `load_state_dict` takes, and one for parameters outside models."""
@@ -72,7 +91,7 @@ class Rescue:
         earlier = statistics.by_name() if statistics else {}
         return {name: earlier[name].to(tensor.dtype) if name in earlier else tensor for name, tensor in state.items()}
 
-    def _save(self, name: str, tensors: dict[str, Tensor]) -> str:
+    def _save(self, name: str, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> str:
         from safetensors.torch import save_file  # Late: it may be what is importing torch when we attach.
 
         plain, seen = {}, set()
@@ -86,10 +105,6 @@ class Rescue:
             plain[key] = tensor if whole else tensor.clone()
             seen.add(internals.storage_id(tensor))
         path = self._writer.tensor_path(name)
-        unfinished = path.with_name(f".{path.name}.tmp")
-        try:
-            save_file(plain, unfinished)
-            unfinished.replace(path)
-        finally:
-            unfinished.unlink(missing_ok=True)
+        with whole_file(path) as unfinished:
+            save_file(plain, unfinished, metadata)
         return path.relative_to(self._writer.folder).as_posix()

@@ -30,6 +30,8 @@ class Cause:
     evidence: Evidence | None = None
     reproduced: bool = False
     state_is_spoilt: bool = False  # The value came from a weight or a buffer.
+    inner: Evidence | None = None  # In the backward pass, of the op within the derivative that failed.
+    is_custom: bool = False  # The derivative is that of an `autograd.Function`.
 
 
 def non_finite_finding(message: str, phase: Phase, op: str | None, place: Place, **details: Any) -> Finding:
@@ -102,7 +104,7 @@ def explain(script: Script, outcome: Outcome, *, halting: bool) -> Cause | None:
     twin = guilty_event(closer)
     if twin is None or twin.where.number != event.where.number:
         closer = Outcome()  # A kernel that is not deterministic; the first replay's word stands.
-    evidence = closer.evidence.get(event.where.number)
+    evidence = failed = closer.evidence.get(event.where.number)
     op = _shown_name(forward or event.where, is_forward=forward is None)
 
     if event.given is not None:
@@ -142,6 +144,8 @@ def explain(script: Script, outcome: Outcome, *, halting: bool) -> Cause | None:
         evidence,
         reproduced=True,
         state_is_spoilt=event.given is not None and not is_input,
+        inner=failed if forward else None,
+        is_custom=forward is not None and forward.is_custom,
     )
 
 

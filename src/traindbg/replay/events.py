@@ -57,6 +57,13 @@ class Event:
         return events[::-1]
 
 
+class Original(NamedTuple):
+    """What a copy of a tensor no longer shows."""
+
+    strides: tuple[int, ...]
+    requires_grad: bool
+
+
 @dataclass
 class Evidence:
     """An op's real arguments and results."""
@@ -65,6 +72,10 @@ class Evidence:
     kwargs: dict[str, Any]
     outputs: list[Tensor]
     elementwise: bool
+    op: str = ""  # As torch spells it: `aten.log.default`.
+    originals: dict[int, Original] = field(default_factory=dict)  # By the `id` of each input.
+    random_state: Tensor | None = None  # Of the op's generator, if it drew from one.
+    gradients: list[Tensor | None] = field(default_factory=list)  # What the backward pass brought to its outputs.
     variables: dict[str, Any] = field(default_factory=dict)  # The locals of the user's frame, for the debugger.
     globals: dict[str, Any] = field(default_factory=dict)
 

@@ -266,6 +266,8 @@ class _Player:
                 self._sandbox.fence(node.variable)  # type: ignore[attr-defined]
             elif outermost and internals.node_number(node) < self._first_node:
                 raise CannotReplay("the loss depends on a tensor that was computed out of the tape's sight")
+            else:
+                self._tracer.expect_gradients(node)
             pending += [following for following, _ in node.next_functions]
         if not outermost:
             return seeds

@@ -18,7 +18,7 @@ from traindbg import torch_internals as internals
 from traindbg.kernels.table import measure
 from traindbg.records import Stats
 from traindbg.replay.calls import Call
-from traindbg.replay.events import Event, Evidence, Given, Where, attribute, non_finite, read_from
+from traindbg.replay.events import Event, Evidence, Given, Original, Where, attribute, non_finite, read_from
 from traindbg.replay.frames import Place, place_of, user_frame
 from traindbg.replay.op_names import node_op_name, op_name
 from traindbg.replay.sandbox import Sandbox
@@ -72,6 +72,7 @@ class Tracer(internals.TorchDispatchMode):
 
         written = self._prepare_writes(func, args, kwargs)
         before = {id(tensor): tensor.clone() for tensor in written}
+        random_state = _random_state(func, args, kwargs) if where.number in self._keep else None
         result = func(*args, **kwargs)
         outputs = tensors_in(result) or written
         inputs = tensors_in((args, kwargs))
@@ -94,8 +95,22 @@ class Tracer(internals.TorchDispatchMode):
                     event = Event(where, stats, derivative_of=derivative_of)
                     self._trace(event, output, read, elementwise=elementwise, constants=constants)
         if where.number in self._keep:
-            self._keep_evidence(where, (args, kwargs), before, outputs, elementwise, frame)
+            evidence = self.evidence[where.number] = self._evidence((args, kwargs), before, outputs, elementwise, frame)
+            evidence.op, evidence.random_state = str(func), random_state
         return result
+
+    def expect_gradients(self, node: Node) -> None:
+        """Adds what will arrive at `node` to the evidence of the op that made it, if that is kept."""
+        forward = self._forward_ops.get(internals.node_number(node))
+        if forward is None or (evidence := self.evidence.get(forward.number)) is None:
+            return
+
+        def keep(gradients: tuple[Tensor | None, ...]) -> None:
+            if all(each is None or type(each) is Tensor for each in gradients):  # A subclass may need its dispatch.
+                with internals.hidden():
+                    evidence.gradients = [None if each is None else each.detach().clone() for each in gradients]
+
+        node.register_prehook(keep)
 
     def event_of(self, tensor: Tensor, where: Where | None = None) -> Event | None:
         """What made this tensor non-finite; None if it is finite."""
@@ -203,20 +218,40 @@ class Tracer(internals.TorchDispatchMode):
             frame = frame.f_back
         return internals.custom_function(node) is not None
 
-    def _keep_evidence(
+    def _evidence(
         self,
-        where: Where,
         arguments: tuple[tuple[Any, ...], dict[str, Any]],
         before: dict[int, Tensor],
         outputs: list[Tensor],
         elementwise: bool,
         frame: FrameType,
-    ) -> None:
-        args, kwargs = swap_leaves(arguments, Tensor, lambda tensor: before.get(id(tensor), tensor).detach().clone())
-        evidence = Evidence(args, kwargs, [output.detach().clone() for output in outputs], elementwise)
+    ) -> Evidence:
+        originals = {}
+
+        def copy(tensor: Tensor) -> Tensor:
+            twin = before.get(id(tensor), tensor).detach().clone()
+            if tensor.layout is torch.strided and not tensor.is_nested:
+                originals[id(twin)] = Original(tensor.stride(), tensor.requires_grad)
+            return twin
+
+        args, kwargs = swap_leaves(arguments, Tensor, copy)
+        results = [output.detach().clone() for output in outputs]
+        evidence = Evidence(args, kwargs, results, elementwise, originals=originals)
         if (users := user_frame(frame, self.boundary)) is not None:
             evidence.variables, evidence.globals = dict(users.f_locals), users.f_globals
-        self.evidence[where.number] = evidence
+        return evidence
+
+
+def _random_state(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    if torch.Tag.nondeterministic_seeded not in func.tags:
+        return None
+    for argument in (*args, *kwargs.values()):
+        if isinstance(argument, torch.Generator):
+            return argument.get_state()
+    device = kwargs.get("device") or next((tensor.device for tensor in tensors_in(args)), torch.device("cpu"))
+    if device.type == "cuda":
+        return torch.cuda.get_rng_state(device)
+    return torch.get_rng_state() if device.type == "cpu" else None
 
 
 def _broadcasts(tensor: Tensor, output: Tensor) -> bool:
