@@ -12,6 +12,7 @@ from traindbg.capture.by_hand import HandUpdates
 from traindbg.capture.clock import Clock
 from traindbg.capture.context import GATE, MODULE_STATISTICS, TAPE, Context
 from traindbg.capture.cuda_graphs import CudaGraphs
+from traindbg.capture.flow import Flow
 from traindbg.capture.gradient_tools import GradientTools
 from traindbg.capture.judge import Judge
 from traindbg.capture.loaders import Loaders
@@ -75,6 +76,7 @@ class Attachment:
             cleanup.callback(scope.close)
             for hooks in (
                 modules,
+                Flow(context),  # Before any listener that may pause the job.
                 outside_ops,
                 OpaqueCalls(context),
                 BackwardPasses(context, judge, by_hand, probes),

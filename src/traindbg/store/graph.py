@@ -5,11 +5,14 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from traindbg.records import Node
 from traindbg.store.documents import from_document, to_document
 from traindbg.store.files import write_json
-from traindbg.store.reader import Run
+
+if TYPE_CHECKING:
+    from traindbg.store.reader import Run
 
 GRAPH_FILE = "graph.json"
 
