@@ -3,26 +3,36 @@ TORCH ?= torch==2.13.0
 
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+WEB_INSTALLED := web/node_modules/.installed
+BUNDLE := src/traindbg/server/static
 HALTED_STATUS := 3
 DEVICE ?= cuda
 GPU_FIGURES ?= $(or $(OUT),build)/gpu-figures.json
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test lint web bench gpu-check
 
 # The demo has a planted fault, so it succeeds only when traindbg halts it.
 demo: $(INSTALLED)
 	$(BIN)/traindbg run examples/digits.py; test $$? -eq $(HALTED_STATUS)
 
 test: $(INSTALLED)
+	@command -v "$${CHROMIUM:-chromium}" || command -v chromium-browser || command -v google-chrome || \
+	echo "No Chromium: the browser tests will be skipped. Install it, or set CHROMIUM to its path."
 	$(BIN)/pytest --numprocesses 2
 
-lint: $(INSTALLED)
+lint: $(INSTALLED) $(WEB_INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy src
 	$(BIN)/lint-imports
+	cd web && npm run --silent check && npm run --silent build -- --logLevel warn --outDir ../build/web
+	@diff -rq build/web $(BUNDLE) || { echo "The bundle is stale: run 'make web'."; exit 1; }
+
+# The bundle is committed, so that installing traindbg needs no Node.
+web: $(WEB_INSTALLED)
+	cd web && npm run --silent build
 
 # One missed target does not cost the other figures.
 bench: $(INSTALLED)
@@ -39,4 +49,8 @@ gpu-check:
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install '$(TORCH)' --editable '.[dev]'
+	touch $@
+
+$(WEB_INSTALLED): web/package-lock.json
+	cd web && npm ci
 	touch $@

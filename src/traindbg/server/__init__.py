@@ -1,0 +1,1 @@
+"""The pages of `traindbg ui`, and the routes behind them."""

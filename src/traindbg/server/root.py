@@ -1,0 +1,53 @@
+"""The folder that is served. Every path that a request or a run names is resolved here, and none leads out of it."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from traindbg.errors import TraindbgError
+from traindbg.formats.opening import open_folder
+from traindbg.store.folder import DEFAULT_ROOT
+from traindbg.store.reader import Run
+
+
+class OutsideRoot(TraindbgError):
+    pass
+
+
+class Root:
+    def __init__(self, path: Path | None) -> None:
+        path = path or (DEFAULT_ROOT if DEFAULT_ROOT.is_dir() else Path())
+        if not os.path.isdir(path):
+            raise TraindbgError(f"{path} {'is not a folder' if os.path.exists(path) else 'does not exist'}.")
+        self.path = path.resolve()
+
+    def open(self, name: str) -> Run:
+        """The run at a path relative to the root. "." is the root itself."""
+        return open_folder(self.folder(name))
+
+    def folder(self, name: str) -> Path:
+        """That run's folder, once it is known that no link inside it leads out."""
+        folder = self.confine(self.path / name, f"The run {name!r}")
+        if not os.path.isdir(folder):
+            raise TraindbgError(f"There is no run {name!r}.")
+        waiting, seen = [str(folder)], {str(folder)}
+        while waiting:
+            # What vanished or can't be listed is for the run's reader to report.
+            with suppress(OSError), os.scandir(waiting.pop()) as entries:
+                for entry in entries:
+                    path = entry.path
+                    if entry.is_symlink():
+                        path = str(self.confine(Path(path), f"The link {os.path.relpath(path, self.path)}"))
+                    if entry.is_dir() and path not in seen:
+                        seen.add(path)
+                        waiting.append(path)
+        return folder
+
+    def confine(self, path: Path, what: str) -> Path:
+        """`path` with its links resolved. `what` names it in the refusal."""
+        with suppress(OSError, ValueError):  # A null byte, or a name that is too long.
+            if (real := Path(os.path.realpath(path))).is_relative_to(self.path):
+                return real
+        raise OutsideRoot(f"{what} leads outside the served folder. Start `traindbg ui` on a folder that holds both.")

@@ -1,0 +1,1 @@
+from server.serving import serve  # noqa: F401 (a fixture)

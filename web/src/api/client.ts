@@ -1,0 +1,62 @@
+import { type Params, toQuery } from "../query";
+import { snapshot } from "./snapshot";
+import { token } from "./token";
+
+/** A route under `api/` with its parameters. `Answer` is what it returns. */
+export interface Call<Answer> {
+  route: string;
+  params?: Params;
+  /** Never set: it only carries the type. */
+  answer?: Answer;
+}
+
+export class ApiError extends Error {
+  /** 0 when the server did not answer. */
+  readonly status: number;
+
+  constructor(message: string, status: number) {
+    super(message);
+    this.status = status;
+  }
+}
+
+export function get<Answer>(call: Call<Answer>, signal?: AbortSignal): Promise<Answer> {
+  return snapshot ? saved(snapshot, call) : request(call, { signal });
+}
+
+export function send<Answer>(method: "POST" | "PUT" | "DELETE", call: Call<Answer>, body?: unknown): Promise<Answer> {
+  return request(call, { method, body: JSON.stringify(body ?? {}) });
+}
+
+export function openSocket(call: Call<unknown>): WebSocket {
+  return new WebSocket(addressWithToken(call).replace(/^http/, "ws"));
+}
+
+/** For what can set no header: sockets and downloads. */
+export function addressWithToken({ route, params }: Call<unknown>): string {
+  return new URL(address({ route, params: { ...params, token } }), location.href).href;
+}
+
+export function address({ route, params }: Call<unknown>): string {
+  return `api/${route}${toQuery(params)}`;
+}
+
+async function request<Answer>(call: Call<Answer>, options: RequestInit): Promise<Answer> {
+  const headers = { "X-Traindbg-Token": token, "Content-Type": "application/json" };
+  const response = await fetch(address(call), { ...options, headers }).catch(() => {
+    throw new ApiError("The server does not answer. Is `traindbg ui` still running?", 0);
+  });
+  if (response.ok) return response.json();
+  const refusal = await response.json().catch(() => ({}));
+  throw new ApiError(
+    refusal.error ?? `The server failed (${response.status}). Its terminal says why.`,
+    response.status,
+  );
+}
+
+async function saved<Answer>(answers: Record<string, unknown>, { route, params }: Call<Answer>): Promise<Answer> {
+  const answer = answers[params?.measure ? `${route} ${params.measure}` : route];
+  if (answer === undefined)
+    throw new ApiError("A saved report does not hold this. Open the run in `traindbg ui`.", 404);
+  return answer as Answer;
+}

@@ -1,0 +1,32 @@
+import type { Float } from "./api/run";
+
+const NON_FINITE = { nan: NaN, inf: Infinity, "-inf": -Infinity };
+
+export function toNumber(value: Float): number {
+  return typeof value === "number" ? value : NON_FINITE[value];
+}
+
+export function formatNumber(float: Float | null | undefined, digits = 3): string {
+  if (float == null) return "–";
+  const value = toNumber(float);
+  if (!Number.isFinite(value)) return Number.isNaN(value) ? "NaN" : value > 0 ? "+Inf" : "-Inf";
+  const size = Math.abs(value);
+  if (size !== 0 && (size < 1e-3 || size >= 1e6)) return value.toExponential(digits - 1).replace(/\.?0*e\+?/, "e");
+  return String(size >= 10 ** digits ? Math.round(value) : Number(value.toPrecision(digits)));
+}
+
+export const formatCount = (count: number): string => count.toLocaleString("en-US");
+
+export const formatShare = (share: number): string => `${formatNumber(100 * share)}%`;
+
+export const counted = (count: number, noun: string): string =>
+  `${formatCount(count)} ${noun}${count === 1 ? "" : "s"}`;
+
+export const formatType = (dtype: string, shape: number[]): string =>
+  `${dtype.replace("torch.", "")}[${shape.join(", ")}]`;
+
+export const fileName = (path: string): string => path.slice(path.lastIndexOf("/") + 1);
+
+/** The model's own `:output` reads `Net:output`. */
+export const shownName = (model: string | null, name: string): string =>
+  model && name.startsWith(":") ? model + name : name;

@@ -1,0 +1,76 @@
+import { overview as overviewOf } from "../../api/run";
+import { snapshot } from "../../api/snapshot";
+import { useApi } from "../../api/useApi";
+import { StateBadge } from "../../components/Badge";
+import { Await, Empty } from "../../components/Status";
+import { Tabs } from "../../components/Tabs";
+import { TopBar } from "../../components/TopBar";
+import { counted } from "../../format";
+import { integerParam, setParams, useRoute } from "../../routing";
+import { runHref, type RunView } from "./links";
+import { TABS } from "./tabs";
+
+const REFRESH_MS = 2000;
+
+export function RunPage() {
+  const run = useRoute().params.get("run") ?? ".";
+  return <OneRun key={run} run={run} />;
+}
+
+function OneRun({ run }: { run: string }) {
+  const { path, params } = useRoute();
+  const loaded = useApi(overviewOf(run), { again: ({ state }) => !snapshot && state === "running" && REFRESH_MS });
+  const overview = loaded.data;
+  const tabs = TABS.filter((tab) => tab.saved || !snapshot);
+  const current = tabs.find((tab) => tab.id === (path[1] ?? "overview"));
+  const chosenRank = integerParam(params, "rank");
+  // The rank at fault is the one worth seeing first.
+  const rank = chosenRank ?? overview?.findings[0]?.rank ?? overview?.ranks[0] ?? 0;
+  const link: RunView["link"] = (tab, more) => runHref(run, tab, { rank: chosenRank, ...more });
+
+  return (
+    <>
+      <TopBar title={run === "." ? (overview?.name ?? "Run") : run}>
+        {overview && (
+          <>
+            <StateBadge state={overview.state} />
+            <span class="soft clipped">{counted(overview.steps, "step")}</span>
+            <Tabs
+              label="Views of this run"
+              links={tabs
+                .filter((tab) => tab === current || (tab.offered?.(overview) ?? true))
+                .map((tab) => ({ label: tab.label, href: link(tab.id), current: tab === current }))}
+            />
+            {overview.ranks.length > 1 && (
+              <label>
+                Rank
+                <select
+                  value={rank}
+                  disabled={!!snapshot}
+                  onChange={(event) => setParams({ rank: event.currentTarget.value }, "push")}
+                >
+                  {overview.ranks.map((each) => (
+                    <option key={each} value={each}>
+                      {each}
+                    </option>
+                  ))}
+                </select>
+              </label>
+            )}
+          </>
+        )}
+      </TopBar>
+      <main class="page">
+        <Await loaded={loaded}>
+          {(data) =>
+            current ? (
+              <current.View run={run} rank={rank} overview={data} link={link} />
+            ) : (
+              <Empty title="There is no such view" />
+            )
+          }
+        </Await>
+      </main>
+    </>
+  );
+}

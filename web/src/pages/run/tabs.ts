@@ -1,0 +1,17 @@
+import type { ComponentType } from "preact";
+import type { Overview } from "../../api/run";
+import { OverviewTab } from "../overview/OverviewTab";
+import type { RunView } from "./links";
+
+export interface Tab {
+  /** Its word in the address. */
+  id: string;
+  label: string;
+  View: ComponentType<RunView>;
+  /** Whether a saved report has it too. */
+  saved?: boolean;
+  /** Whether to offer it for this run. Its link works either way. */
+  offered?: (overview: Overview) => boolean;
+}
+
+export const TABS: Tab[] = [{ id: "overview", label: "Overview", View: OverviewTab, saved: true }];
