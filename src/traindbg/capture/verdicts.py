@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NoReturn
 
 from torch import Tensor
@@ -46,6 +47,8 @@ class Verdicts:
             finding = replace(cause.finding, severity="warning", step=step, notes=[consequence, *cause.finding.notes])
             self._record(finding)
             self._alert(finding)
+            with self._context.scope.muted():
+                self._record(replace(finding, saved=self._save_op_only(cause)))
         else:
             self._recur(key, step)
         self._latest_warning = key
@@ -92,6 +95,8 @@ class Verdicts:
                 self._record(replace(finding, saved=self._save(cause, weights_are_clean, is_victim=is_victim)))
             elif not (ended or is_victim):
                 self._alert(finding)
+            if not (self.halts or is_victim):
+                self._record(replace(finding, saved=self._save_op_only(cause)))
             if self._context.options.pdb and not is_victim:
                 self._context.scope.guarded("the debugger", open_debugger)(cause)
         if halts:
@@ -133,7 +138,12 @@ class Verdicts:
         guarded, rescue = self._context.scope.guarded, self._context.rescue
         batch = guarded("the saved batch", rescue.save_batch)(cause.data)
         weights = guarded("the saved weights", rescue.save_weights)(self.strays()) if weights_are_clean else None
-        return (batch or {}) | (weights or {})
+        op = guarded("the saved op", rescue.save_op)(cause)
+        return (batch or {}) | (weights or {}) | (op or {})
+
+    def _save_op_only(self, cause: Cause) -> dict[str, str]:
+        save = partial(self._context.rescue.save_op, halting=False)
+        return self._context.scope.guarded("the saved op", save)(cause) or {}
 
     def _alert(self, finding: Finding) -> None:
         print_alert(replace(finding, rank=self._context.writer.rank))
