@@ -186,9 +186,14 @@ def is_traced() -> bool:
 
 def remove_mode(mode: TorchFunctionMode) -> int | None:
     """Takes a mode off this thread's stack, and returns how many lay above it; None if it was not there."""
-    above: list[TorchFunctionMode] = []
-    found = None
-    for _ in range(_mode_count()):
+    count = _mode_count()
+    if count == 0:
+        return None
+    top = _pop_mode()
+    if top is mode:  # Nearly always.
+        return 0
+    above, found = [top], None
+    for _ in range(count - 1):
         top = _pop_mode()
         if top is mode:
             found = len(above)
@@ -201,7 +206,10 @@ def remove_mode(mode: TorchFunctionMode) -> int | None:
 
 def insert_mode(mode: TorchFunctionMode, depth: int) -> None:
     """Puts a mode back under `depth` others, whose owners expect to find them on top."""
-    above = [_pop_mode() for _ in range(min(depth, _mode_count()))] if depth else []
+    if depth == 0:
+        _push_mode(mode)
+        return
+    above = [_pop_mode() for _ in range(min(depth, _mode_count()))]
     _push_mode(mode)
     while above:
         _push_mode(above.pop())

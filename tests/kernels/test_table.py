@@ -64,7 +64,7 @@ def test_a_table_grows_and_taken_rows_stay(new_table):
     table = new_table()
     for length in range(150):
         table.add(torch.ones(length))
-        table.repeat(-1)
+        table.repeat(len(table) - 1)
     assert table.rows(298)[:, COUNT].tolist() == [149, 149]
     taken = table.take()
     table.add(torch.ones(1000))

@@ -7,6 +7,7 @@ import os
 from typing import SupportsFloat
 
 from torch import Tensor
+from torch.overrides import has_torch_function_unary
 
 from traindbg import torch_internals as internals
 from traindbg.records import MEAN, NAN, NEG_INF, POS_INF
@@ -42,16 +43,17 @@ def is_finite(number: SupportsFloat) -> bool:
     return (isinstance(number, LateNumber) and number.is_finite) or math.isfinite(number)
 
 
+def _is_plain_float(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.is_floating_point() and not internals.is_wrapped(tensor)
+
+
 def number_from(tensor: Tensor, *, late: bool = False) -> Number | None:
     """A scalar's value as of now. None if it has no plain value."""
+    if not (late or has_torch_function_unary(tensor)) and _is_plain_float(tensor) and tensor.is_cpu:
+        return float(tensor.item())
     with internals.without_torch_function():
         tensor = internals.local_shard(tensor)
-        if (
-            type(tensor) is not Tensor
-            or not tensor.is_floating_point()
-            or tensor.is_meta
-            or internals.is_wrapped(tensor)
-        ):
+        if not _is_plain_float(tensor) or tensor.is_meta:
             return None
         if tensor.is_cpu and not late:
             return float(tensor.item())

@@ -136,7 +136,8 @@ class OutsideOps(TorchFunctionMode):
         caller: FrameType,
     ) -> None:
         tape, first = self._tape, args[0]
-        if internals.is_traced() or (isinstance(first, Parameter) and not getattr(result, "requires_grad", True)):
+        is_weight = type(first) is not Tensor and isinstance(first, Parameter)  # That check runs Python code.
+        if internals.is_traced() or (is_weight and not getattr(result, "requires_grad", True)):
             return
         if name == "grad" and not kwargs.get("create_graph"):  # A backward pass, and no part of a later one.
             return

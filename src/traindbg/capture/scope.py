@@ -42,6 +42,8 @@ class Scope:
         """Called at a sign of training, which makes this thread the job's unless another one is training."""
         if self.thread is None:
             return False
+        if self._has_trained and self.thread == threading.get_ident():
+            return True
         if not self.is_ours() and not (self._owner.is_alive() and (self._has_trained or self.call is not None)):
             self.thread, self._owner = threading.get_ident(), threading.current_thread()
         self._has_trained |= settles and self.is_ours()

@@ -63,8 +63,9 @@ class Sheet:
     def add_many(self, names: Sequence[TensorName], tensors: Sequence[Tensor]) -> list[bool]:
         """Each as its next call, with one launch on a device."""
         added, calls, labels = self.table.add_many(tensors), self.calls, self.labels
-        for name, tensor, has_row in zip(names, tensors, added, strict=True):
-            if has_row:
+        for position, name in enumerate(names):
+            if added[position]:
+                tensor = tensors[position]
                 call = calls.get(name, 0)
                 calls[name] = call + 1
                 labels.append((name, call, tensor.dtype, tensor.shape))
@@ -75,7 +76,8 @@ class Sheet:
     def repeat(self, name: TensorName, call: int, tensor: Tensor, row: int) -> None:
         """Adds a tensor that `row` describes already."""
         self.table.repeat(row)
-        self.labels.append((name, call, *self.labels[row][2:]))
+        _, _, dtype, shape = self.labels[row]
+        self.labels.append((name, call, dtype, shape))
         for listener in self.on_row.all:
             listener(name, call, tensor)
 

@@ -96,7 +96,7 @@ class Tape:
 
     def end(self, call: Call, returned: Any) -> None:
         for index, tensor in enumerate(tensors_in(returned)):
-            if not isinstance(tensor, Parameter):
+            if type(tensor) is Tensor or not isinstance(tensor, Parameter):  # That check runs Python code.
                 self._bind(tensor, call, index)
                 call.requires_grad |= tensor.requires_grad
         call.nodes_end = internals.next_node_number()

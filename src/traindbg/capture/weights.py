@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 
 from torch import Tensor
@@ -63,11 +64,17 @@ class Weights:
             else []
         )
         middle = len(sheet.labels)
-        pairs = [(pair, gradient) for pair, gradient in zip(named, gradients, strict=True) if gradient is not None]
-        added = sheet.add_many([weight.gradient for (weight, _), _ in pairs], [gradient for _, gradient in pairs])
-        bad = sheet.wait_for_verdict(start, fetch=fetch)
-        with_rows = [pair for (pair, _), has_row in zip(pairs, added, strict=True) if has_row] if bad else []
-        spoilt = [Spoilt(*with_rows[row - middle], stats) for row, stats in bad.items() if row >= middle]
+        updated, names, tensors = [], [], []
+        for position, gradient in enumerate(gradients):
+            if gradient is not None:
+                updated.append(named[position])
+                names.append(named[position][0].gradient)
+                tensors.append(gradient)
+        added = sheet.add_many(names, tensors)
+        bad, spoilt = sheet.wait_for_verdict(start, fetch=fetch), []
+        if bad:
+            with_rows = list(compress(updated, added))
+            spoilt = [Spoilt(*with_rows[row - middle], stats) for row, stats in bad.items() if row >= middle]
         return Examination(_worsened(bad, start, measured), spoilt, Norm(middle, len(sheet.labels)))
 
     def check(self, named: list[Named]) -> list[Spoilt]:
@@ -75,8 +82,7 @@ class Weights:
         table, start = self._sheet.table, len(self._sheet.labels)
         try:
             added = table.add_many([tensor for _, tensor in named])
-            measured = named if all(added) else [pair for pair, has_row in zip(named, added, strict=True) if has_row]
-            return _worsened(self._sheet.non_finite_rows(start), start, measured)
+            return _worsened(self._sheet.non_finite_rows(start), start, _those(named, added))
         finally:
             table.truncate(start)
 
@@ -84,17 +90,26 @@ class Weights:
         return bool(named) and self._sheet.table.rows_arrive_late(named[0][1])
 
     def _add(self, named: list[Named]) -> list[Named]:
-        calls = self._sheet.calls
-        fresh = [pair for pair in named if not calls.get(pair[0].name)]
-        if not fresh:
-            return fresh
-        added = self._sheet.add_many([weight.name for weight, _ in fresh], [tensor for _, tensor in fresh])
-        return [pair for pair, has_row in zip(fresh, added, strict=True) if has_row]
+        calls, fresh, names, tensors = self._sheet.calls, [], [], []
+        for pair in named:
+            if not calls.get(name := pair[0].name):
+                fresh.append(pair)
+                names.append(name)
+                tensors.append(pair[1])
+        return _those(fresh, self._sheet.add_many(names, tensors)) if fresh else fresh
+
+
+def _those(named: list[Named], have_rows: list[bool]) -> list[Named]:
+    return list(compress(named, have_rows)) if False in have_rows else named
 
 
 def _worsened(bad: dict[int, Stats], start: int, measured: list[Named]) -> list[Spoilt]:
     """A weight may hold -Inf on purpose, as a CRF's transitions do, so only a change is a fault."""
-    worse = []
+    worse: list[Spoilt] = []
+    if not bad:
+        for weight, _ in measured:
+            weight.non_finite = _CLEAN
+        return worse
     for row, (weight, tensor) in enumerate(measured, start):
         if row not in bad:
             weight.non_finite = _CLEAN

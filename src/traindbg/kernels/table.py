@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import cache
+from operator import attrgetter
 from threading import RLock
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, get_num_threads
 from torch.nn import Parameter
-from torch.overrides import has_torch_function_unary
+from torch.overrides import has_torch_function, has_torch_function_unary
 
 from traindbg.kernels import cpu
 from traindbg.kernels.contents import REFUSALS, contents_of
@@ -26,6 +27,7 @@ from traindbg.records import COUNT, NAN, NEG_INF, ZEROS, Stats
 from traindbg.torch_internals import isolated, without_torch_function
 
 _FIRST_CAPACITY = 64
+_is_on_cpu = attrgetter("is_cpu")
 
 Scan = Callable[[int, int, int, int, int], bool]
 
@@ -86,6 +88,8 @@ class StatsTable:
 
     def rows_arrive_late(self, tensor: Tensor) -> bool:
         """Whether reading this tensor's row would take a wait."""
+        if not has_torch_function_unary(tensor):  # The guard costs more than the rest.
+            return self._late or not tensor.is_cpu
         with without_torch_function():
             return self._late or not tensor.is_cpu
 
@@ -125,9 +129,10 @@ class StatsTable:
 
     def add_many(self, tensors: Iterable[Tensor]) -> list[bool]:
         """As `add` for each, in order, with one launch for each device."""
-        tensors = list(tensors)
+        tensors, scan = list(tensors), self._scan
+        if scan and not has_torch_function(tensors) and all(map(_is_on_cpu, tensors)):
+            return self._add_many_from_cpu(tensors, scan)
         with self._lock, without_torch_function():
-            scan = self._scan
             if not scan:
                 return list(map(self._append_pending, tensors, self._devices.launch(tensors)))
             on_cpu = [tensor.is_cpu for tensor in tensors]
@@ -141,25 +146,29 @@ class StatsTable:
 
     def repeat(self, index: int) -> None:
         """Appends a copy of an earlier row."""
-        with self._lock:
-            index = range(self._length)[index]
-            end = self._claim_row()
-            if index in self._pending:
+        if not 0 <= index < self._length:
+            raise IndexError(index)
+        if index in self._pending:
+            with self._lock:
+                end = self._claim_row()
                 self._pending[end] = self._pending[index]
                 if index in self._found_finite:
                     self._found_finite.add(end)
-            else:
-                if end >= self._capacity:
-                    self._make_room()
-                source, target = index * ROW_BYTES, end * ROW_BYTES  # NumPy's indexing costs several times this.
-                self._bytes[target : target + ROW_BYTES] = self._bytes[source : source + ROW_BYTES]
-                if index in self._non_finite:
-                    self._non_finite.append(end)
+            return
+        end = self._claim_row()
+        if end >= self._capacity:
+            self._make_room()
+        source, target = index * ROW_BYTES, end * ROW_BYTES  # NumPy's indexing costs several times this.
+        self._bytes[target : target + ROW_BYTES] = self._bytes[source : source + ROW_BYTES]
+        if index in reversed(self._non_finite):
+            self._non_finite.append(end)
 
     def is_ready(self, start: int = 0) -> bool:
         """Whether the rows from `start` on can be read with no wait."""
+        if not self._pending:
+            return True
         with self._lock:
-            return not self._pending or next(reversed(self._pending)) < start
+            return next(reversed(self._pending), -1) < start
 
     def any_non_finite(self, start: int = 0, stop: int | None = None) -> bool:
         """Whether one of these rows counts a NaN or an Inf. For pending rows, waits for one flag from each device.
@@ -196,6 +205,9 @@ class StatsTable:
 
     def take_later(self, count: int | None = None) -> LateRows:
         """Hands over the first `count` rows, or all, so that later ones move up. Never waits."""
+        if count == self._length and not (self._pending or self._non_finite):  # Most steps on the CPU.
+            self._length = 0
+            return LateRows(self._values[:count].copy(), {}, self._waiter)
         with self._lock:
             count = self._length if count is None else min(max(count, 0), self._length)
             pending = {index: row for index, row in self._pending.items() if index < count} if self._pending else {}
@@ -206,6 +218,9 @@ class StatsTable:
 
     def truncate(self, length: int) -> None:
         """Drops the rows from `length` on."""
+        if 0 <= length <= self._length and not (self._pending or self._non_finite):
+            self._length = length
+            return
         with self._lock:
             self._keep(0, min(max(length, 0), self._length))
 

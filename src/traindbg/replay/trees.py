@@ -17,6 +17,7 @@ PLAIN_TYPES = frozenset(
     {int, float, bool, str, bytes, slice, type(None), type(...), torch.dtype, torch.device, torch.Size}
 )
 _LONG_LIST = 64
+_ONLY_TENSORS = frozenset({Tensor})
 
 
 def _is_plain_data(items: list[Any] | tuple[Any, ...]) -> bool:
@@ -48,6 +49,8 @@ def named_tensors(value: Any, path: str = "", depth: int = 0) -> list[tuple[str,
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
+    if type(value) is tuple and _ONLY_TENSORS.issuperset(map(type, value)):  # Most calls' arguments.
+        return list(value)
     return [tensor for _, tensor in named_tensors(value)]
 
 

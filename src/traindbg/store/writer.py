@@ -28,7 +28,7 @@ from traindbg.store.quiet_arrow import import_arrow
 if TYPE_CHECKING:
     from traindbg.store.tables import PartTables
 
-FLUSH_SECONDS = 0.8
+FLUSH_SECONDS = 1.2  # With `Sheet`'s half second, a killed job loses under two.
 CLOSE_SECONDS = 15.0
 MAX_GAPS = 100
 
