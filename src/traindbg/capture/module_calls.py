@@ -20,6 +20,7 @@ from traindbg.capture.by_hand import HandUpdates
 from traindbg.capture.context import GATE, MODULE_STATISTICS, TAPE, Context
 from traindbg.capture.models import Member, Model
 from traindbg.capture.probes.probes import Probes
+from traindbg.capture.views import View, as_view, is_own_reshaping, view_of
 from traindbg.capture.weights import weights_of
 from traindbg.patching import patch
 from traindbg.records import TensorName
@@ -224,30 +225,25 @@ class ModuleCalls:
 
     def _hook_gradient(self, member: Member, args: tuple[Any, ...], tensor: Tensor, targets: Targets) -> Targets | None:
         hooked, base = tensor, internals.view_base(tensor)
-        if base is not None and member.is_leaf and _is_own_reshaping(tensor, base, args):
+        if base is not None and member.is_leaf and is_own_reshaping(tensor, base, args):
             hooked = base  # A view's own node is dropped when it is changed in place, as by `ReLU(inplace=True)`.
         node = internals.node_of(hooked)
         if node is None:
             return None
-        shape = None if hooked is tensor else tensor.shape
-        internals.hook_gradient(node, hooked.output_nr, partial(self._on_gradient, targets, shape))
+        view = None if hooked is tensor else view_of(tensor, hooked)
+        internals.hook_gradient(node, hooked.output_nr, partial(self._on_gradient, targets, view))
         return targets
 
-    def _record_gradient(self, targets: Targets, shape: torch.Size | None, gradient: Tensor | None) -> None:
+    def _record_gradient(self, targets: Targets, view: View | None, gradient: Tensor | None) -> None:
         sheet = self._sheet
         if gradient is None or not self._scope.records_gradients:
             return
+        if view is not None and sheet.on_row.all:  # Statistics need no particular order, but listeners do.
+            gradient = as_view(gradient, view)
         with self._gradient_lock:  # Each device has an autograd thread of its own.
             row = len(sheet.labels)
             if sheet.add(*targets[-1], gradient):
-                if shape is not None:
-                    sheet.labels[row] = (*sheet.labels[row][:3], shape)
+                if view is not None:
+                    sheet.labels[row] = (*sheet.labels[row][:3], view[0])
                 for name, call in targets[-2::-1]:
                     sheet.repeat(name, call, gradient, row)
-
-
-def _is_own_reshaping(view: Tensor, base: Tensor, args: tuple[Any, ...]) -> bool:
-    """Whether the module computed `base` itself and returns all of it, as `Linear` does for a 3-D input."""
-    if view.is_nested or base.numel() != view.numel() or not args or not isinstance(args[0], Tensor):
-        return False
-    return base is not args[0] and base is not internals.view_base(args[0]) and len(args) == 1
