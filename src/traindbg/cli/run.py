@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
-from typing import Any, NoReturn, get_args
+from typing import Any, NoReturn
 
-from traindbg.records import OnFault, Options
-
-OPTIONS_WITH_VALUE = ("--out", "--on-fault", "--watch", "--ignore", "--record-every")
+from traindbg.cli.setting_flags import (
+    FLAGS_WITH_VALUE,
+    OP_DEBUG,
+    add_file_flags,
+    add_setting_flags,
+    is_op_debug_mode,
+    read_flags,
+)
 
 
 def register(commands: argparse._SubParsersAction[Any]) -> None:
@@ -18,42 +22,14 @@ def register(commands: argparse._SubParsersAction[Any]) -> None:
         usage="%(prog)s [OPTIONS] (SCRIPT | -m MODULE | LAUNCHER) [ARGS ...]",
         description="Runs SCRIPT, MODULE or a launcher such as torchrun as python would, and records the training "
         "in it and in the processes that it starts. ARGS reach it untouched.",
-        epilog="Exits with the script's own status, or with 3 when traindbg halted the job.",
+        epilog="A switch has a --no- form, and --endpoint-NAME-depth and --endpoint-NAME-bytes size an endpoint. "
+        "Flags beat TRAINDBG_* variables, which beat the file: `traindbg config` shows the outcome. "
+        "Exits with the script's own status, or with 3 when traindbg halted the job.",
         allow_abbrev=False,
     )
-    parser.add_argument(
-        "--out", type=Path, metavar="DIR", help="the run folder, new or empty (default: a new one in traindbg-runs/)"
-    )
-    parser.add_argument(
-        "--on-fault",
-        choices=get_args(OnFault),
-        default=Options.on_fault,
-        help="what to do when a NaN or Inf is about to spoil the weights (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--watch",
-        action="append",
-        default=[],
-        help="'CONDITION [param=value ...] [on GLOB ...] [then warn|halt]', or 'recommended'; repeatable",
-    )
-    parser.add_argument(
-        "--ignore", action="append", default=[], metavar="KIND", help="a diagnosis to keep quiet about; repeatable"
-    )
-    parser.add_argument(
-        "--record-every",
-        type=_positive,
-        default=Options.record_every,
-        metavar="N",
-        help="keep the statistics of every Nth step only; every step is still checked for NaN and Inf",
-    )
-    parser.add_argument("--pdb", action="store_true", help="open the debugger at the guilty op")
+    add_file_flags(parser)
+    add_setting_flags(parser)
     parser.set_defaults(handler=run)
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number from 1, not {text!r}")
-    return int(text)
 
 
 def split_at_target(words: list[str]) -> tuple[list[str], list[str]]:
@@ -65,21 +41,16 @@ def split_at_target(words: list[str]) -> tuple[list[str], list[str]]:
             return words[:index], [word, *after]
         if word.startswith("-m"):
             return words[:index], ["-m", *([word[2:]] if word[2:] else []), *after]
-        index += 2 if word in OPTIONS_WITH_VALUE else 1
+        takes_next = bool(after) and is_op_debug_mode(after[0]) if word == OP_DEBUG else word in FLAGS_WITH_VALUE
+        index += 1 + takes_next
     return words[:index], words[index:]
 
 
 def run(args: argparse.Namespace) -> NoReturn:
-    from traindbg.conditions.watches import validate_options
+    from traindbg.launch.configuring import load_settings
     from traindbg.launch.runner import run_and_exit
     from traindbg.launch.target import find_target
+    from traindbg.settings.resolved import SettingsFile
 
-    options = Options(
-        on_fault=args.on_fault,
-        pdb=args.pdb,
-        watches=tuple(args.watch),
-        ignore=tuple(args.ignore),
-        record_every=args.record_every,
-    )
-    validate_options(options)
-    run_and_exit(find_target(args.target), args.out, options)
+    settings = load_settings(read_flags(args), SettingsFile.choose(args.config, args.config_delimiter))
+    run_and_exit(find_target(args.target), settings)

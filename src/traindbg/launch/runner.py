@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import NoReturn
 
 from traindbg.errors import HALTED_STATUS, Halt
 from traindbg.launch.children import follow_children, is_launcher, leave_inherited_run
+from traindbg.launch.configuring import announce_settings
 from traindbg.launch.exiting import report_ending, wait_for_threads_and_atexit
 from traindbg.launch.job import Job
 from traindbg.launch.shadowing import Shadowing
 from traindbg.launch.target import Target
-from traindbg.records import Options
+from traindbg.settings.resolved import Settings
 
 # What torchrun, `mp.spawn` and `subprocess` raise when a child exits with an error.
 _CHILD_FAILED = ("ChildFailedError", "ProcessExitedException", "CalledProcessError")
 
 
-def run_and_exit(target: Target, out: Path | None, options: Options) -> NoReturn:
+def run_and_exit(target: Target, settings: Settings) -> NoReturn:
     leave_inherited_run()
     target.become_main()
     if not target.exists():
@@ -26,8 +26,9 @@ def run_and_exit(target: Target, out: Path | None, options: Options) -> NoReturn
     shadowing = Shadowing(target.import_folder)
     shadowing.step_aside()
     with shadowing.libraries_first():
-        job = Job(out, target.command, options, shadowing.libraries_first)
-        follow_children(job.folder, options)
+        job = Job(settings.out, target.command, settings.options, shadowing.libraries_first)
+        announce_settings(job.folder, settings)
+        follow_children(job.folder, settings.options)
     job.on_stuck = job.end_at_once
     job.start(with_hooks=not is_launcher(target.command))
 

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import get_args
 
-from traindbg.conditions.watches import validate_options
 from traindbg.errors import TraindbgError
+from traindbg.launch.configuring import announce_settings, load_settings
 from traindbg.launch.job import Job
-from traindbg.records import OnFault, Options
+from traindbg.records import DumpMode, OnFault
 from traindbg.report.terminal import print_notice
+from traindbg.settings.resolved import Settings, SettingsFile, read_arguments
+from traindbg.settings.second_names import naming
+
+AnyPath = str | os.PathLike[str]
+Steps = str | int | Iterable[int]
 
 
 @dataclass(frozen=True)
@@ -25,56 +30,89 @@ class WatchedRun:
 
 
 def watch(
-    out: str | os.PathLike[str] | None = None,
+    out: AnyPath | None = None,
     *,
-    on_fault: OnFault = "halt",
-    pdb: bool = False,
-    watches: Iterable[str] = (),
-    ignore: Iterable[str] = (),
-    record_every: int = 1,
+    names: Mapping[str, object] | None = None,
+    config: AnyPath | None = None,
+    config_delimiter: str | None = None,
+    on_fault: OnFault | None = None,
+    watches: Iterable[str] | None = None,
+    ignore: Iterable[str] | None = None,
+    record_every: int | None = None,
+    pdb: bool | None = None,
+    pause: bool | None = None,
+    dump_step: Steps | None = None,
+    dump_layers: Iterable[str] | None = None,
+    dump_mode: DumpMode | None = None,
+    dump_path: AnyPath | None = None,
+    **other_settings: object,
 ) -> AbstractContextManager[WatchedRun]:
     """Records the training in a `with` block as `traindbg run` would, and prints the report when the block ends.
+
+    It takes every setting that `traindbg config` lists. Those that are left out come from the `TRAINDBG_*` variables,
+    and then from the file `config`.
 
     `out` is the run folder, new or empty; by default, a new one in `traindbg-runs/`. At a fault, `on_fault="halt"`
     raises a `SystemExit` with status 3, and `pdb=True` opens the debugger at the guilty op. `watches` and `ignore`
     take what `--watch` and `--ignore` do, such as `["tensor_too_large max_gt=100 on encoder.* then halt"]`.
-    `record_every=N` keeps the statistics of every Nth step only, and still checks each for non-finite values.
+    `names={"generator": model}` gives a model a second name, for use as in `dump_layers=["generator/conv*"]`.
 
-    Inside `traindbg run` or another `watch`, the block joins that run, and these arguments have no effect.
+    Inside `traindbg run` or another `watch`, the block joins that run, and only `names` has an effect.
     """
     if not isinstance(out, str | os.PathLike | None):
         raise TraindbgError(f"out must be a folder's path, not a {type(out).__name__}. watch() finds models by itself.")
-    if on_fault not in get_args(OnFault):
-        raise TraindbgError(f"on_fault must be {' or '.join(map(repr, get_args(OnFault)))}, not {on_fault!r}.")
-    if not isinstance(pdb, bool):
-        raise TraindbgError(f"pdb must be True or False, not {pdb!r}.")
-    if type(record_every) is not int or record_every < 1:
-        raise TraindbgError(f"record_every must be a whole number from 1 up, not {record_every!r}.")
-    options = Options(on_fault, pdb, record_every, _texts("watches", watches), _texts("ignore", ignore))
-    validate_options(options, may_import=True)
-    return _watching(None if out is None else Path(out), options)
+    if not isinstance(config, str | os.PathLike | None) or not isinstance(config_delimiter, str | None):
+        raise TraindbgError("config must be a file's path, and config_delimiter a string.")
+    arguments = {
+        "out": out,
+        "on_fault": on_fault,
+        "watches": watches,
+        "ignore": ignore,
+        "record_every": record_every,
+        "pdb": pdb,
+        "pause": pause,
+        "dump_step": dump_step,
+        "dump_layers": dump_layers,
+        "dump_mode": dump_mode,
+        "dump_path": dump_path,
+        **other_settings,
+    }
+    given = read_arguments(arguments)
+    own = [key for key in given.entries if key != "out"] + ["config"] * (config is not None)
+    load = cache(lambda: load_settings(given, SettingsFile.choose(config, config_delimiter), may_import=True))
+    if Job.current is None:  # Else the variables and the file are not this block's, and must not fail a running job.
+        load()
+    return _watching(load, naming(_checked_names({} if names is None else names)), own)
 
 
-def _texts(argument: str, given: object) -> tuple[str, ...]:
-    texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    if not all(isinstance(text, str) for text in texts):
-        raise TraindbgError(f"{argument} must be a list of strings, not {given!r}.")
-    return tuple(map(str, texts))
+def _checked_names(names: object) -> Mapping[str, object]:
+    module_class = getattr(sys.modules.get("torch.nn"), "Module", ())
+    if not isinstance(names, Mapping) or not all(isinstance(model, module_class) for model in names.values()):
+        raise TraindbgError('names must map names to modules, as in names={"generator": model}.')
+    for name in names:
+        if not isinstance(name, str) or not name.strip() or set(name) & set("/,;|"):
+            raise TraindbgError(f"A model's name must be text without any of / , ; | and {name!r} is not.")
+    return names
 
 
 @contextmanager
-def _watching(out: Path | None, options: Options) -> Iterator[WatchedRun]:
-    if Job.current is not None:
-        if options.watches or options.ignore:
-            print_notice("This block joins a run that has begun, so its own watches and ignore have no effect.")
-        yield WatchedRun(Job.current.folder)
-        return
+def _watching(
+    load: Callable[[], Settings], names: AbstractContextManager[None], own_keys: list[str]
+) -> Iterator[WatchedRun]:
+    with names:
+        if Job.current is not None:
+            if own_keys:
+                print_notice(f"This block joins a run that has begun, so these have no effect: {', '.join(own_keys)}.")
+            yield WatchedRun(Job.current.folder)
+            return
 
-    job = Job(out, list(sys.argv), options)
-    try:
-        job.start()
-        yield WatchedRun(job.folder)
-    except BaseException as error:
-        job.close(error)
-        raise
-    job.close(None)
+        settings = load()
+        job = Job(settings.out, list(sys.argv), settings.options)
+        try:
+            announce_settings(job.folder, settings)
+            job.start()
+            yield WatchedRun(job.folder)
+        except BaseException as error:
+            job.close(error)
+            raise
+        job.close(None)

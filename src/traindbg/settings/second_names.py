@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 _WRAPPERS = {"OptimizedModule": "_orig_mod", "DistributedDataParallel": "module", "DataParallel": "module"}
 
@@ -19,11 +19,13 @@ def second_name(module: object) -> str | None:
     return next((name for named, name in _names[::-1] if named() is model), None)
 
 
-@contextmanager
-def naming(models: Mapping[str, object]) -> Iterator[None]:
+def naming(models: Mapping[str, object]) -> AbstractContextManager[None]:
     """The names hold within the block, and keep no model alive."""
-    entries = [(weakref.ref(_unwrapped(model)), name) for name, model in models.items()]
-    del models
+    return _holding([(weakref.ref(_unwrapped(model)), name) for name, model in models.items()])
+
+
+@contextmanager
+def _holding(entries: list[tuple[weakref.ref[object], str]]) -> Iterator[None]:
     _names.extend(entries)
     try:
         yield

@@ -1,0 +1,74 @@
+"""A settings file, of whichever sort."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from traindbg.errors import TraindbgError
+from traindbg.settings.ge_options import is_ge_key, read_ge_options
+from traindbg.settings.properties import BYTE_ORDER_MARK, Properties, Property
+from traindbg.settings.source import Source, naming_origin
+from traindbg.settings.table import find_setting, plain, setting_named
+
+MAX_BYTES = 4 << 20
+
+
+def read_text(path: Path) -> str:
+    """With its line ends and any byte order mark as they are."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise TraindbgError(f"{path} is larger than {MAX_BYTES >> 20} MiB, which no settings file is.")
+        return content.decode()
+    except OSError as error:
+        raise TraindbgError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise TraindbgError(f"{path}:{line}: The file is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def is_json(path: Path, text: str) -> bool:
+    return path.suffix.lower() == ".json" or text.removeprefix(BYTE_ORDER_MARK).lstrip().startswith("{")
+
+
+def properties_of(path: Path, text: str, delimiter: str) -> Properties:
+    return Properties(text, str(path), delimiter, identity=_identity)
+
+
+def read_file(path: Path, delimiter: str) -> Source:
+    text = read_text(path)
+    if is_json(path, text):
+        from traindbg.settings.dump_json import read_dump_json
+
+        return read_dump_json(path, text.removeprefix(BYTE_ORDER_MARK))
+    return read_properties(str(path), properties_of(path, text, delimiter).all())
+
+
+def read_properties(name: str, properties: list[Property]) -> Source:
+    """Our own keys beat GraphEngine's."""
+    source, ge_options = Source(), []
+    for key, text, line in properties:
+        origin, value = f"{name}:{line}" if line else name, _unquoted(text)
+        with naming_origin(origin):
+            is_path = "path" in plain(key) or plain(key) in ("out", "endpoints")
+            if value == text and not is_path and re.search(r"\s#", text):
+                raise TraindbgError(f"The value of {key} runs on into a comment, which needs a line of its own.")
+            if is_ge_key(key):
+                ge_options.append((key, value, origin))
+                continue
+            setting = setting_named(key)
+        source.add_text(setting.key, value, origin)
+    source.fall_back_on(read_ge_options(ge_options))
+    return source
+
+
+def _identity(key: str) -> str:
+    setting = find_setting(key)
+    return plain(key) if setting is None else setting.key
+
+
+def _unquoted(text: str) -> str:
+    is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" and text.count(text[0]) == 2
+    return text[1:-1] if is_quoted else text
