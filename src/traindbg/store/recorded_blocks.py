@@ -56,7 +56,7 @@ class RecordedBlocks:
             first_rows = arrays.numbers(np.sort(np.unique(numbers, return_index=True)[1]))
             for tensor in map(TensorName, *(columns(name).take(first_rows).to_pylist() for name in TensorName._fields)):
                 self._tensors.add(tensor)
-        return Block(numbers, partial(_values, columns), self.measured)
+        return Block(numbers, partial(column_values, columns), self.measured)
 
     def _numbers(self, columns: Columns) -> NDArray[np.intp]:
         models, model_codes = arrays.read_codes(columns("model"))
@@ -73,7 +73,7 @@ class RecordedBlocks:
             rows = _rows_of_key(columns, key)
             if not len(rows):
                 return None
-            steps, calls, values = (_values(columns, name) for name in ("step", "call", "value"))
+            steps, calls, values = (column_values(columns, name) for name in ("step", "call", "value"))
             whole = [steps, self._numbers(columns), calls, values, arrays.read_validity(columns("value"))]
             return [column[rows] for column in whole]
 
@@ -86,7 +86,7 @@ def _rows_of_key(columns: Columns, key: str) -> NDArray[np.intp]:
     return np.flatnonzero(codes == keys.index(key)) if key in keys else np.empty(0, np.intp)
 
 
-def _values(columns: Columns, name: str) -> NDArray[Any]:
+def column_values(columns: Columns, name: str) -> NDArray[Any]:
     column = columns(name)
     if column.type == pa.float64():
         return arrays.read_numbers(column, np.float64, np.nan)
