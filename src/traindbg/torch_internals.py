@@ -368,6 +368,15 @@ def default_store() -> tuple[Any, bool]:
     return store, agent_serves or isinstance(inner, torch._C._distributed_c10d.FileStore)
 
 
+def collective_timeout() -> float | None:
+    """The seconds after which a collective of the default group fails, where its backend tells."""
+    try:
+        group: Any = torch.distributed.group.WORLD
+        return float(min(group._get_backend(device).options._timeout.total_seconds() for device in group._device_types))
+    except (AttributeError, RuntimeError, ValueError):
+        return None
+
+
 def keeps_replicas_equal(wrapper: Any) -> bool:
     """False for DDP under local SGD of any kind, and with uneven inputs, where ranks count steps differently."""
     hooks = [getattr(getattr(hook, "func", hook), "__module__", "") for hook, _ in getattr(wrapper, "_comm_hooks", ())]

@@ -59,6 +59,8 @@ class Crew:
         self.is_at_fault = False
         self.step_now: Callable[[], int] = int
         self.on_join: list[Callable[[], object]] = []
+        self.on_store: Callable[[Any], object] = id  # With the new store, or with None when it is let go.
+        self.on_tick: Callable[[], object] = int  # On the crew's thread, whenever the store may be asked.
         self.on_stranded: Callable[[], object] = int
         self._order: _Order | None = None
         self._has_stopped = False
@@ -86,6 +88,14 @@ class Crew:
     def must_halt(self) -> bool:
         """Not within the halted step itself: this rank may be the guilty one, and has yet to find out."""
         return self._order is not None and self.step_now() > self._order.step
+
+    def has_halted_rank(self) -> bool:
+        """Asks the store, for a rank that stands still."""
+        return self._order is not None or (self.store is not None and bool(self.store.check([_HALT])))
+
+    def pulse(self) -> int:
+        """Grows while any rank looks into a fault."""
+        return int(self.store.add(_PULSE, 0))
 
     @contextmanager
     def at_fault(self) -> Iterator[None]:
@@ -131,6 +141,7 @@ class Crew:
             if store.check([key]):
                 store.delete_key(key)
         self.store, leaving = store, threading.Event()
+        self.on_store(store)
         arguments = (store, threading.get_ident(), leaving)
         thread = threading.Thread(target=self._watch, args=arguments, name="traindbg-crew", daemon=True)
         thread.start()
@@ -140,6 +151,7 @@ class Crew:
         """Lets go of the store, whose port or file the job may want to use again."""
         watcher, self._watcher, self.store = self._watcher, None, None
         if watcher is not None:
+            self.on_store(None)
             watcher[1].set()
             if watcher[0] is not threading.current_thread():
                 watcher[0].join(2 * TICK_SECONDS)
@@ -159,6 +171,8 @@ class Crew:
                 may_ask = self.store_outlives_ranks or (still >= TICK_SECONDS / 2 and latest[-1])
                 if self._order is None and may_ask and store.check([_HALT]):
                     self._order = _parse(store.get(_HALT))
+                if may_ask:
+                    self.on_tick()
                 if self.must_halt and not self._has_stopped and still >= STRANDED_SECONDS:
                     self.on_stranded()
 

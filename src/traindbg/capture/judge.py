@@ -119,7 +119,7 @@ class Judge:
             clean = not any(each.weight.non_finite and each.weight.non_finite[0] for each in spoilt)
             cause, step = self.spoilt_by_hand or (self.investigate(spoilt, place), self._context.clock.step)
             clean = clean and not (cause.state_is_spoilt or self.spoilt_by_hand)
-            self.verdicts.condemn(cause, step, weights_are_clean=clean)
+            self.verdicts.condemn(cause, step, weights_are_clean=clean, at_gate=True)
         for backward in self.passes:
             backward.judged = True
         if reevaluated:

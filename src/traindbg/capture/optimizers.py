@@ -56,10 +56,25 @@ class _Stepping:
     updated: list[Named] = field(default_factory=list)  # Those with gradients.
     evaluations: int = 0
     late_hook: RemovableHandle | None = None
+    withheld: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # Parameters, and their gradients.
 
     @property
     def place(self) -> Place:
         return place_of(self.frame)
+
+    def withhold_gradients(self) -> None:
+        self.updated = []
+        for parameter in (each for group in self.optimizer.param_groups for each in group["params"]):
+            if parameter.grad is not None:
+                self.withheld.append((parameter, parameter.grad))
+                parameter.grad = None
+
+    def tidy_up(self) -> None:
+        if self.late_hook is not None:
+            self.late_hook.remove()
+        for parameter, gradient in self.withheld:  # The job may read them, and DDP's are views of its buckets.
+            gradient.detach().zero_()
+            parameter.grad = gradient
 
 
 class Optimizers:
@@ -68,6 +83,7 @@ class Optimizers:
         self._known: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
         self._stepping: _Stepping | None = None
         self._steps_begun = 0
+        self._dropped_step = -1
         self._was_compiled_away = False
         self._scaler: GradScaler | None = None  # The one whose `step` is running.
         self._gate = context.scope.guarded(GATE, self._judge_gradients)
@@ -108,6 +124,20 @@ class Optimizers:
 
     def strays(self) -> dict[str, Tensor]:
         return {weight.name.name: tensor for known in self._known.values() for weight, tensor in known.strays.values()}
+
+    def why_update_stays(self) -> str | None:
+        """For a job that is paused before an update: what keeps `drop_update` from working."""
+        if self._stepping is None:
+            return "the job updates its weights without an optimizer"
+        if self._stepping.evaluations > 1:
+            return "the optimizer has run its closure before in this step, and has moved the weights"
+        return None
+
+    def drop_update(self) -> None:
+        """An optimizer leaves a parameter without a gradient alone, and its state too. So does each in this step."""
+        assert self._stepping is not None
+        self._dropped_step = self._context.clock.step
+        self._stepping.withhold_gradients()
 
     def _wrap_init(self, original: Callable[..., Any]) -> Callable[..., Any]:
         note = self._scope.guarded(GATE, self._context.clock.optimizer_exists)
@@ -166,8 +196,8 @@ class Optimizers:
     def _abandon_step(self) -> int | None:
         """Tidies up after a step that raised. Returns where the mode lay before it."""
         stepping, self._stepping = self._stepping, None
-        if stepping is not None and stepping.late_hook is not None:
-            stepping.late_hook.remove()
+        if stepping is not None:
+            stepping.tidy_up()
         return stepping.mode_depth if stepping else None
 
     def _watched(self, stepping: _Stepping, closure: Callable[..., Any]) -> Callable[..., Any]:
@@ -186,6 +216,9 @@ class Optimizers:
 
     def _judge_gradients(self, stepping: _Stepping, *, skipped: bool = False) -> None:
         optimizer, context, sheet = stepping.optimizer, self._context, self._context.sheet
+        if context.clock.step == self._dropped_step and not skipped:
+            stepping.withhold_gradients()
+            return
         known = self._know(optimizer)
         named = self._named_parameters(optimizer, known)
         stepping.evaluations += 1
@@ -231,8 +264,7 @@ class Optimizers:
 
     def _after_step(self, stepping: _Stepping) -> None:
         context, optimizer = self._context, stepping.optimizer
-        if stepping.late_hook is not None:
-            stepping.late_hook.remove()
+        stepping.tidy_up()
         updated = stepping.updated
         if self._probes.inspecting:
             self._probes.after_update(updated)

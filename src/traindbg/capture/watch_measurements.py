@@ -14,7 +14,6 @@ from traindbg.capture.context import Context
 from traindbg.conditions.measurements import (
     ABS_MEAN_CHANGE,
     PREVIOUS_ABS_MEAN,
-    MeanChange,
     Measurement,
     RangeShare,
     RelativeChange,
@@ -35,14 +34,19 @@ class _Previous(NamedTuple):
 
 
 class Measurer:
-    def __init__(self, context: Context, watches: Sequence[Watch]) -> None:
+    def __init__(self, context: Context) -> None:
         self.activations = Activations()
         self.gradients_are_scaled = False
         self._context = context
-        self._needs = [(watch, needed) for watch in watches if (needed := measurement_for(watch)) is not None]
+        self._needs: list[tuple[Watch, Measurement]] = []
         self._wanted: dict[TensorName, list[Measurement]] = {}
         self._activations_known = 0
         self._previous: dict[TensorName, _Previous] = {}
+
+    def set(self, watches: Sequence[Watch]) -> None:
+        self._needs = [(watch, needed) for watch in watches if (needed := measurement_for(watch)) is not None]
+        self._wanted.clear()
+        self._previous = {name: copy for name, copy in self._previous.items() if _needs_previous(self._wanted_of(name))}
 
     @property
     def is_needed(self) -> bool:
@@ -52,12 +56,14 @@ class Measurer:
         wanted = self._wanted_of(name)
         if not wanted or (self.gradients_are_scaled and name.role.endswith("grad")):
             return
+        step, previous = self._context.clock.step, self._previous.pop(name, None)
         with internals.isolated(), torch.no_grad():
             try:
-                contents = contents_of(tensor)
-                values = {each.key: _share(contents, each) for each in wanted if isinstance(each, RangeShare)}
-                if changes := [each for each in wanted if not isinstance(each, RangeShare)]:
-                    values |= self._changes(name, internals.local_shard(tensor).detach(), changes)
+                # Calls before training all belong to step 0.
+                values = measurements(tensor, previous.values if previous and previous.step < step else None, wanted)
+                del previous  # Before the new copy is made.
+                if _needs_previous(wanted):
+                    self._previous[name] = _Previous(step, internals.local_shard(tensor).detach().clone())
             except (UnreadableError, torch.OutOfMemoryError):
                 return  # The watch then says that it could not judge this row.
         self._context.sheet.facts += [Fact(key, name.model, name.name, values[key], call=call) for key in values]
@@ -73,25 +79,34 @@ class Measurer:
             self._wanted[name] = list(dict.fromkeys(needs))
         return self._wanted[name]
 
-    def _changes(
-        self, name: TensorName, weight: Tensor, wanted: list[MeanChange | RelativeChange]
-    ) -> dict[str, float | None]:
-        if weight.layout != torch.strided or weight.is_nested:
-            raise UnreadableError
-        weight = torch.view_as_real(weight.resolve_conj()) if weight.is_complex() else weight
+
+def measurements(tensor: Tensor, previous: Tensor | None, wanted: Sequence[Measurement]) -> dict[str, float | None]:
+    """By the keys of their facts. Call it under `torch_internals.isolated`."""
+    contents = contents_of(tensor)
+    values = {each.key: _share(contents, each) for each in wanted if isinstance(each, RangeShare)}
+    if _needs_previous(wanted):
         tolerances = [each for each in wanted if isinstance(each, RelativeChange)]
-        keys = [ABS_MEAN_CHANGE, PREVIOUS_ABS_MEAN, *(each.key for each in tolerances)]
-        step, previous = self._context.clock.step, self._previous.pop(name, None)
-        values: Sequence[float | None]
-        if previous is None or previous.step >= step:  # Calls before training all belong to step 0.
-            values = [None] * len(keys)
-        elif previous.values.shape != weight.shape or not weight.numel():
-            values = [math.nan] * len(keys)
-        else:
-            values = _compare(weight, previous.values.to(weight.device), [each.atol for each in tolerances])
-        del previous  # Before the new copy is made.
-        self._previous[name] = _Previous(step, weight.clone())
-        return dict(zip(keys, values, strict=True))
+        values |= _changes(internals.local_shard(tensor).detach(), previous, tolerances)
+    return values
+
+
+def _needs_previous(wanted: Sequence[Measurement]) -> bool:
+    return not all(isinstance(each, RangeShare) for each in wanted)
+
+
+def _changes(weight: Tensor, previous: Tensor | None, tolerances: list[RelativeChange]) -> dict[str, float | None]:
+    if weight.layout != torch.strided or weight.is_nested:
+        raise UnreadableError
+    keys = [ABS_MEAN_CHANGE, PREVIOUS_ABS_MEAN, *(each.key for each in tolerances)]
+    if previous is None:
+        return dict.fromkeys(keys)
+    weight, previous = (
+        torch.view_as_real(each.resolve_conj()) if each.is_complex() else each for each in (weight, previous)
+    )
+    if previous.shape != weight.shape or not weight.numel():
+        return dict.fromkeys(keys, math.nan)
+    values = _compare(weight, previous.to(weight.device), [each.atol for each in tolerances])
+    return dict(zip(keys, values, strict=True))
 
 
 def _share(contents: Contents, share: RangeShare) -> float | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from traindbg.conditions.formulas import Error, OwnConditionError
+from traindbg.conditions.hits import hit_documents
 from traindbg.conditions.judging import Hits, Judge
 from traindbg.conditions.measurements import OPERATOR_OVERFLOW, measurement_for
 from traindbg.conditions.selection import ACTIVATION_FACT, Activations, unmatched
@@ -43,7 +44,7 @@ class Recheck:
         return hit + self.diagnosed
 
     def hit_documents(self) -> list[dict[str, Any]]:
-        hits = [hit for outcome in self.outcomes for hit in _hit_documents(outcome, self.tensors)]
+        hits = [hit for outcome in self.outcomes for hit in _outcome_documents(outcome, self.tensors)]
         hits += [
             {"condition": each.kind, "step": each.step, "rank": each.rank, "tensor": None, "values": {}}
             | {"model": each.model, "module": each.module, "message": each.message}
@@ -161,22 +162,6 @@ def _add_diagnoses(result: Recheck, findings: list[Finding], asked: Collection[s
         result.is_complete = False
 
 
-def _hit_documents(outcome: Outcome, tensors: Tensors) -> Iterator[dict[str, Any]]:
-    watch = outcome.tally.watch
-    checks = watch.checks
+def _outcome_documents(outcome: Outcome, tensors: Tensors) -> Iterator[dict[str, Any]]:
     for hits in outcome.hits:
-        actual = {check.name: hits.actual[check.name].tolist() for check in checks}
-        crossed = {check.name: hits.crossed[check.name].tolist() for check in checks}
-        places = zip(hits.steps.tolist(), hits.tensors.tolist(), hits.calls.tolist(), strict=True)
-        for row, (step, number, call) in enumerate(places):
-            yield {
-                "condition": watch.condition.id,
-                "step": step,
-                "rank": outcome.rank,
-                "tensor": tensors.names[number].name,
-                "values": {check.name: actual[check.name][row] if check.shows_actual else None for check in checks},
-                "crossed": [name for name, flags in crossed.items() if flags[row]],
-                "model": tensors.names[number].model,
-                "call": call,
-                "watch": watch.name,
-            }
+        yield from hit_documents(outcome.tally.watch, hits, tensors, outcome.rank)

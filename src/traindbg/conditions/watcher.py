@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import difflib  # noqa: F401  Near names need it on the writer's thread, which must import nothing.
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 
 from traindbg.conditions.formulas import Error, OwnConditionError
-from traindbg.conditions.judging import Judge
+from traindbg.conditions.judging import Hits, Judge
 from traindbg.conditions.selection import Activations, unmatched
 from traindbg.conditions.tally import Tally
 from traindbg.conditions.watches import Watch
-from traindbg.records import Finding, Gap, Rows, Severity
+from traindbg.records import Fact, Finding, Gap, Rows, Severity
 from traindbg.store.blocks import LiveBlocks, Tensors
 from traindbg.store.writer import RunWriter
 
@@ -18,7 +20,20 @@ from traindbg.store.writer import RunWriter
 DOUBT_AT_STEP = 10
 
 
+OnHits = Callable[[Watch, Hits, Tensors], object]
+
+
+@dataclass
+class _Duty:
+    judge: Judge
+    tally: Tally
+    since: int
+    until: float = math.inf  # The first step that is no longer judged.
+
+
 class Watcher:
+    """One thread feeds it, and another may add and remove watches."""
+
     def __init__(
         self,
         watches: Sequence[Watch],
@@ -26,29 +41,50 @@ class Watcher:
         alert: Callable[[Finding], None],
         *,
         announces_hits: bool = True,
+        on_hits: OnHits | None = None,
     ) -> None:
-        self._watches, self._writer, self._alert = watches, writer, alert
+        self._writer, self._alert, self._on_hits = writer, alert, on_hits
         self._announces_hits = announces_hits
         self._tensors, self._activations = Tensors(), Activations()
         self._blocks = LiveBlocks(self._tensors)
-        self._tallies = {Judge(each, self._tensors, self._activations): Tally(each, self._tensors) for each in watches}
-        self._turned_off: set[Judge] = set()
+        self._duties: list[_Duty] = []  # Replaced, and never changed in place.
+        self._step = 0  # The latest that was fed.
         self._doubts: dict[str, Finding] = {}
-        self._doubted_with: int | None = None  # How many tensors were known then.
+        self._doubted_with: tuple[int, list[Watch]] | None = None  # How many tensors were known, and the watches.
         self.first_hit: Finding | None = None
+        self.add(watches, 0)
+
+    def add(self, watches: Iterable[Watch], since: int, facts: Iterable[Fact] = ()) -> None:
+        """`facts` are those about modules that were recorded before."""
+        self._activations.learn(facts)
+        tensors = self._tensors
+        added = [_Duty(Judge(each, tensors, self._activations), Tally(each, tensors), since) for each in watches]
+        self._duties = [duty for duty in self._duties if duty.until > self._step] + added
+
+    def remove(self, watches: Collection[Watch], until: int) -> None:
+        """Their findings stay."""
+        for duty in self._duties:
+            if duty.judge.watch in watches:
+                duty.until = until
 
     def feed(self, rows: list[Rows]) -> None:
+        first, self._step = rows[0].step, rows[-1].step
+        duties = [duty for duty in self._duties if duty.until > first]
+        if not duties:
+            return
         for each in rows:
             if each.facts:
                 self._activations.learn(each.facts)
         block = self._blocks.block(rows)
-        for judge, tally in self._tallies.items():
-            if judge in self._turned_off:
+        for duty in duties:
+            judge, tally = duty.judge, duty.tally
+            covers_all = duty.since <= first and self._step < duty.until
+            if not (own := rows if covers_all else [each for each in rows if duty.since <= each.step < duty.until]):
                 continue
             try:
-                hits, coverage = judge.judge(block)
+                hits, coverage = judge.judge(block if covers_all else self._blocks.block(own))
             except OwnConditionError as error:
-                self._turned_off.add(judge)
+                duty.until = 0
                 self._writer.add_gap(Gap(f"the watch `{judge.watch.name}`", rows[0].step, f"Turned off after {error}"))
                 continue
             is_news = hits is not None and tally.finding is None
@@ -58,20 +94,25 @@ class Watcher:
                 self._writer.add_finding(finding)
                 if is_news and self._announces_hits:
                     self._alert(finding)
-        is_due = self._doubted_with is None or (self._doubts and self._doubted_with != len(self._tensors.names))
-        if is_due and rows[-1].step >= DOUBT_AT_STEP:
-            self._tell_of_unmatched("info")
+                if self._on_hits is not None:
+                    self._on_hits(judge.watch, hits, self._tensors)
+        tried = self._tried(DOUBT_AT_STEP)
+        known, doubted = self._doubted_with or (0, [])
+        if tried != doubted or (self._doubts and known != len(self._tensors.names)):
+            self._tell_of_unmatched("info", tried)
 
     def restart(self) -> None:
-        self._doubted_with = None
-        for tally in self._tallies.values():
+        self._doubted_with, self._step = None, 0
+        for duty in self._duties:
+            tally, duty.since, duty.until = duty.tally, 0, duty.until if duty.until == math.inf else 0
             tally.fold_into_step_zero()
             if (finding := tally.finding) is not None:
                 self._writer.add_finding(finding)
 
     def finish(self) -> None:
-        self._tell_of_unmatched("warning")
-        for tally in self._tallies.values():
+        from_the_start = [duty.judge.watch for duty in self._duties if not duty.since and duty.until == math.inf]
+        self._tell_of_unmatched("warning", list(dict.fromkeys(from_the_start + self._tried(2))))
+        for tally in (duty.tally for duty in self._duties):
             name = tally.watch.name
             for reason, step, sentence in tally.unjudged_sentences():
                 if reason == Error.NO_VALUE:
@@ -82,10 +123,16 @@ class Watcher:
                         Finding(f"unjudged:{name}:{reason:d}", "watch_skipped", "info", step, message)
                     )
 
-    def _tell_of_unmatched(self, severity: Severity) -> None:
+    def _tried(self, steps: int) -> list[Watch]:
+        """The watches that are in force, and have been for that long."""
+        return [
+            each.judge.watch for each in self._duties if each.until == math.inf and self._step >= each.since + steps
+        ]
+
+    def _tell_of_unmatched(self, severity: Severity, watches: list[Watch]) -> None:
         earlier, self._doubts = self._doubts, {}
-        self._doubted_with = len(self._tensors.names)
-        for text, reasons in unmatched(self._watches, self._tensors.names.values(), self._activations).items():
+        self._doubted_with = len(self._tensors.names), watches
+        for text, reasons in unmatched(watches, self._tensors.names.values(), self._activations).items():
             message = f"In the watch `{text}`{', so far' * (severity == 'info')}: {reasons}"
             finding = Finding(f"unmatched:{text}", "watch_unmatched", severity, 0, message)
             self._doubts[finding.key] = finding

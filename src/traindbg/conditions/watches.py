@@ -97,6 +97,14 @@ def tuning_of(watches: Iterable[str]) -> dict[str, dict[str, float]]:
     return tuning
 
 
+def with_globs(text: str, globs: Sequence[str]) -> str:
+    """The same watch, on these instead."""
+    clauses = _split(text)
+    settings = [f"{name}={value}" for name, value in clauses.settings.items()]
+    action = [] if clauses.action == "warn" else ["then", clauses.action]
+    return " ".join([clauses.condition, *settings, *(["on", *globs] if globs else []), *action])
+
+
 def _split(text: str) -> _Clauses:
     words = re.sub(r"\s*=\s*", "=", text).split()
     text, action = " ".join(words), "warn"

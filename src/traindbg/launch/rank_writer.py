@@ -62,6 +62,11 @@ class RankWriter(RunWriter):
             super().start()
             self._on_part()
 
+    def ensure_part(self, *, trains: bool) -> bool:
+        if not self.has_part and (trains or self._stands_for_the_job()):
+            self.claim_rank(self._choose_rank())
+        return self.is_on_disk
+
     def add_rows(self, rows: Rows) -> None:
         if not self.has_part:
             trains = any(name in _SIGNS_OF_TRAINING for name, _ in rows.scalars)

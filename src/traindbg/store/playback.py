@@ -21,13 +21,13 @@ _ROWS_AT_ONCE = 200_000
 _FIRST_WINDOW = 64
 
 
-def read_rows(run: Run, part: Part) -> Iterator[Rows]:
+def read_rows(run: Run, part: Part, first_step: int = 0) -> Iterator[Rows]:
     """One `Rows` for each step. Consecutive steps with equal labels share one list, and a dtype is its name."""
     ended = part.status.steps
     stop = max([ended, *(segment.last_step + 1 for table in part.status.tables.values() for segment in table)])
     no_values = np.empty((0, len(Stats._fields)))
     shared: list[RowLabel] = []
-    steps = range(min(_FIRST_WINDOW, stop))
+    steps = range(first_step, min(first_step + _FIRST_WINDOW, stop))
     while steps:
         table = run.table("stats", steps=steps, parts=[part])
         stats = dict(_stats_by_step(table))

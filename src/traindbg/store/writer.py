@@ -83,6 +83,7 @@ class RunWriter:
         self._prompt_listeners: _Listeners = {}
         self._thread: threading.Thread | None = None
         self._tables: PartTables | None = None
+        self._flushes: list[threading.Event] = []
         self._closed = False
         self._writes_rows = True
         self._part = folder / f"rank{rank}"  # Stands in if no part can be made, so that paths can still be formed.
@@ -103,6 +104,14 @@ class RunWriter:
             now, host = time.time(), os.uname().nodename
             self._status = PartStatus(rank, attempt, "running", 0, host, os.getpid(), now, now, self._lock.kernel)
             self._publish("running", 0)
+
+    def ensure_part(self, *, trains: bool) -> bool:
+        """Whether there is a part, for a job that is about to stand still."""
+        return self.is_on_disk
+
+    @property
+    def is_on_disk(self) -> bool:
+        return self._status is not None
 
     @property
     def part(self) -> Path:
@@ -189,6 +198,14 @@ class RunWriter:
                 path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
+    def flush(self, seconds: float) -> None:
+        """Waits until all that was handed over is written and judged, but no longer than `seconds`."""
+        written = threading.Event()
+        self._flushes.append(written)
+        self._queue.wake()
+        if self.is_writing:
+            written.wait(seconds)
+
     def close(self, state: RunState) -> None:
         """Write what is left and the final state, waiting at most `CLOSE_SECONDS`."""
         if not self._is_open():
@@ -240,10 +257,13 @@ class RunWriter:
     def _write_until_closed(self) -> None:
         while not self._closed:
             queued = self._queue.take_all(after=FLUSH_SECONDS)
+            flushes = [self._flushes.pop() for _ in range(len(self._flushes))]
             steps_on_disk = self.steps
             # Rows that came since are taken too, so that the count never runs ahead of the rows.
             self._pass_on(queued + self._queue.take_all())
             self._publish("running", steps_on_disk)
+            for written in flushes:
+                written.set()
         self._pass_on(self._queue.take_all())
         self._tell(self._listeners, methodcaller("finish"), self._step)
         self._publish(self._state, self.steps)  # Before compacting, which the job may not wait for.
