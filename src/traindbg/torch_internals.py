@@ -306,6 +306,19 @@ def written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
 # Optimizers and scalers
 
 
+def aten_op(name: str, overload: str) -> Any:
+    """The op of that name and overload, or None."""
+    if not (name.isidentifier() and overload.isidentifier()):
+        return None
+    packet = getattr(torch.ops.aten, name, None)
+    is_known = isinstance(packet, torch._ops.OpOverloadPacket) and overload in packet.overloads()
+    return getattr(packet, overload) if is_known else None
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
 def has_own_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks)
 
