@@ -22,7 +22,8 @@ def npy_pieces(array: Array) -> Iterator[bytes]:
         yield exact(chunk).tobytes()
 
 
-def save_npy(array: Array, path: Path) -> None:
+def save_npy(array: Array, path: Path) -> str:
+    """Returns the dtype that was written."""
     if path.suffix.lower() != ".npy":
         raise TraindbgError(f"A tensor is saved as a .npy file, and {path} is not named as one.")
     try:
@@ -30,3 +31,4 @@ def save_npy(array: Array, path: Path) -> None:
             file.writelines(npy_pieces(array))
     except OSError as error:
         raise TraindbgError(f"Cannot write {path}: {reason_of(error)}.") from error
+    return numpy_dtype(array.dtype).name

@@ -67,11 +67,12 @@ def histogram(array: Array, stats: Stats, bins: int = BINS) -> Histogram:
     counts = np.zeros(len(edges) - 1, np.int64)
     negative = positive = 0
     for _, (chunk,) in chunks(array):
-        values = wide(chunk).ravel().view(np.float64)
-        values = values[np.isfinite(values)]
-        counts += np.bincount(np.searchsorted(edges[1:-1], values, side="right"), minlength=len(counts))
-        negative += int(np.count_nonzero(values < 0))
-        positive += int(np.count_nonzero(values > 0))
+        # Sorting is vectorised, and several times as fast as looking up each value's bin.
+        values = chunk if chunk.dtype == np.float32 else wide(chunk).ravel().view(np.float64)
+        values = wide(np.sort(values[np.isfinite(values)], axis=None))
+        counts += np.diff(values.searchsorted(edges[1:-1]), prepend=0, append=len(values))
+        negative += int(values.searchsorted(0.0))
+        positive += len(values) - int(values.searchsorted(0.0, side="right"))
     return Histogram(edges.tolist(), counts.tolist(), negative, positive)
 
 

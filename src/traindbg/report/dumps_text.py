@@ -1,0 +1,52 @@
+"""A run's whole tensors as a table, with one line for each name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+from traindbg.records import Dumped, shown_name
+from traindbg.report import words
+from traindbg.report.styled import Line, Screen
+from traindbg.report.table_text import table_lines
+from traindbg.tensors.lookup import full_name
+
+
+def listing_lines(dumps: Sequence[Dumped], saved: Sequence[Dumped], screen: Screen) -> list[Line]:
+    lines = _table(dumps, screen, with_model=len({dumped.model for dumped in dumps} - {None}) > 1) if dumps else []
+    if saved:
+        lines += [[]] * bool(lines)
+        lines += [[("Saved at a fault:", "bold")], *_table(saved, screen, with_model=True)]
+    return lines
+
+
+def title_of(dumped: Dumped) -> str:
+    place = [
+        f"step {dumped.step}",
+        f"rank {dumped.rank}" * bool(dumped.rank),
+        f"call {dumped.call}" * bool(dumped.call),
+    ]
+    return f"{full_name(dumped.model, dumped.name)} at {', '.join(filter(None, place))}"
+
+
+def _table(dumps: Sequence[Dumped], screen: Screen, *, with_model: bool) -> list[Line]:
+    by_name: dict[str, list[Dumped]] = {}
+    for dumped in dumps:
+        by_name.setdefault((full_name if with_model else shown_name)(dumped.model, dumped.name), []).append(dumped)
+    fields = ["step", *(field for field in ("rank", "call") if any(getattr(dumped, field) for dumped in dumps))]
+    rows = [
+        [
+            name,
+            words.listed(list(dict.fromkeys(dumped.dtype for dumped in group)), 2),
+            words.listed([list(shape) for shape in dict.fromkeys(dumped.shape for dumped in group)], 2),
+            *(_spans(getattr(dumped, field) for dumped in group) for field in fields),
+        ]
+        for name, group in by_name.items()
+    ]
+    return table_lines(["name", "dtype", "shape", *(f"{field}s" for field in fields)], rows, screen)
+
+
+def _spans(numbers: Iterable[int]) -> str:
+    numbered = enumerate(sorted(set(numbers)))
+    runs = [[number for _, number in run] for _, run in groupby(numbered, lambda pair: pair[1] - pair[0])]
+    return words.listed([f"{run[0]}-{run[-1]}" if len(run) > 1 else run[0] for run in runs], 6)
