@@ -16,6 +16,8 @@ def parse_steps(text: str) -> StepRanges:
     """Sorted, and merged where they touch. `all` and an empty text give no ranges, which stands for every step."""
     if text.strip().lower() in ("", "all"):
         return ()
+    if found := re.search(r"[0-9]{1,3},0[0-9]{2}\b", text):
+        raise TraindbgError(f"{found[0]!r} may be one step or two. Write thousands plainly, and | between steps.")
     joined = "-".join(piece.strip() for piece in text.replace("\N{EN DASH}", "-").split("-"))
     items = re.findall(r"[^|,;\s]+", joined)
     if len(items) > MAX_ITEMS:
@@ -42,7 +44,7 @@ def covers(steps: StepRanges, step: int) -> bool:
 
 def _range_of(item: str) -> tuple[int, int]:
     if (found := _ITEM.fullmatch(item)) is None:
-        raise TraindbgError(f"{item!r} is neither a step nor a range of steps. Write them as in 0|7|20-29, or `all`.")
+        raise TraindbgError(f"{item[:60]!r} is no step or range of steps. Write them as in 0|7|20-29, or `all`.")
     first = int(found[1])
     last = int(found[3]) if found[3] else LAST_STEP if found[2] else first
     if first > last:
