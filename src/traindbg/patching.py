@@ -31,3 +31,17 @@ def patch(cleanup: ExitStack, owner: Any, name: str, wrap: Wrap) -> None:
 
     setattr(owner, name, replacement)
     cleanup.callback(undo)
+
+
+def after(listener: Callable[..., object]) -> Wrap:
+    """Calls `listener` with the result and then the arguments, once the original has returned."""
+
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            listener(result, *args, **kwargs)
+            return result
+
+        return call
+
+    return wrap

@@ -351,6 +351,15 @@ def loader_of(iterator: Any) -> tuple[Any, Callable[..., Any], bool, int]:
     return iterator._dataset, iterator._collate_fn, iterator._auto_collation, iterator._num_workers
 
 
+def samples_asked_of(sampler: object) -> Any:
+    """What a `RandomSampler` was given as `num_samples`. Its property would ask the dataset for its length."""
+    return vars(sampler).get("_num_samples") if isinstance(sampler, torch.utils.data.RandomSampler) else None
+
+
+# In `torch.serialization`. Each takes a path or a stream, and gives a context manager.
+CHECKPOINT_OPENERS = ("_open_file_like", "_open_zipfile_writer")
+
+
 # Processes
 
 

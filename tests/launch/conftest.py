@@ -19,7 +19,7 @@ class Attachment:
     def detach(self, error=None):
         print("detached", repr(error))
 
-def attach(writer, options):
+def attach(writer, options, lineage):
     print("attached", options.on_fault, options.pdb)
     module.attachment = Attachment()
     return module.attachment

@@ -15,6 +15,8 @@ from traindbg.capture.cuda_graphs import CudaGraphs
 from traindbg.capture.flow import Flow
 from traindbg.capture.gradient_tools import GradientTools
 from traindbg.capture.judge import Judge
+from traindbg.capture.lineage.recorder import Recorder
+from traindbg.capture.lineage.training import Training
 from traindbg.capture.loaders import Loaders
 from traindbg.capture.models import Models
 from traindbg.capture.module_calls import ModuleCalls
@@ -50,7 +52,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class Attachment:
-    def __init__(self, writer: RunWriter, options: Options) -> None:
+    def __init__(self, writer: RunWriter, options: Options, lineage: Recorder) -> None:
         if (reason := warm_up()) is not None:
             writer.add_gap(Gap("the fast CPU kernel", 0, f"Statistics were taken the slow way: {reason}"))
 
@@ -79,10 +81,11 @@ class Attachment:
                 Flow(context),  # Before any listener that may pause the job.
                 outside_ops,
                 OpaqueCalls(context),
-                BackwardPasses(context, judge, by_hand, probes),
+                passes := BackwardPasses(context, judge, by_hand, probes),
                 GradientTools(context, judge, probes),
                 optimizers,
-                Loaders(context, probes),
+                loaders := Loaders(context, probes),
+                Training(context, lineage, loaders, passes),
                 Parallelism(context),
                 Watches(context, judge),
                 CudaGraphs(context),
@@ -125,5 +128,5 @@ class Attachment:
             context.tape.clear()
 
 
-def attach(writer: RunWriter, options: Options) -> Attachment:
-    return Attachment(writer, options)
+def attach(writer: RunWriter, options: Options, lineage: Recorder) -> Attachment:
+    return Attachment(writer, options, lineage)

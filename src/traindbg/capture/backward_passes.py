@@ -18,6 +18,7 @@ from traindbg import torch_internals as internals
 from traindbg.capture.by_hand import HandUpdates
 from traindbg.capture.context import GATE, Context
 from traindbg.capture.judge import Judge
+from traindbg.capture.listeners import Listeners
 from traindbg.capture.numbers import Number
 from traindbg.capture.outbox import Unscaled
 from traindbg.capture.probes.probes import Probes
@@ -38,6 +39,7 @@ class BackwardPasses:
     def __init__(self, context: Context, judge: Judge, by_hand: HandUpdates, probes: Probes) -> None:
         self._context, self._judge, self._by_hand, self._probes = context, judge, by_hand, probes
         self._scaled: _Scaled | None = None
+        self.on_begin: Listeners[[Pass, Sequence[Tensor]]] = Listeners()
 
     def install(self, cleanup: ExitStack) -> None:
         patch(cleanup, torch.autograd, internals.RUN_BACKWARD, self._wrap_backward)
@@ -111,6 +113,8 @@ class BackwardPasses:
             backward.roots = [operand(root) for root in roots]
             backward.seeds = [None if seed is None else operand(seed) for seed in seeds]
         self._judge.backward_begins(backward, frees_graph=not keep_graph)
+        for listener in self.on_begin.all:
+            listener(backward, roots)
         if accumulate_grad:
             self._probes.backward_begins(backward, roots)
         return backward, len(context.sheet.labels), scale, None if accumulate_grad else inputs

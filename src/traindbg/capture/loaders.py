@@ -10,6 +10,7 @@ from typing import Any
 
 from traindbg import torch_internals as internals
 from traindbg.capture.context import SAMPLES, Context
+from traindbg.capture.listeners import Listeners
 from traindbg.capture.probes.probes import Probes
 from traindbg.patching import patch
 from traindbg.replay.calls import Batch, BatchPart
@@ -22,6 +23,7 @@ _MAX_DRAWN = 4096  # Batches that were asked of workers and not yet delivered.
 class Loaders:
     def __init__(self, context: Context, probes: Probes) -> None:
         self._scope, self._tape, self._probes = context.scope, context.tape, probes
+        self.on_batch: Listeners[[Any, Batch]] = Listeners()  # With its iterator.
         self._deliveries = itertools.count()
         self._drawn: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
 
@@ -65,5 +67,7 @@ class Loaders:
         batch = Batch(indices if makes_batches else None, dataset, collate, workers, next(self._deliveries))
         parts = named_tensors(data, "batch")[:MAX_PARTS]
         self._probes.batch_delivered(batch, [tensor for _, tensor in parts])
+        for listener in self.on_batch.all:
+            listener(iterator, batch)
         for name, tensor in parts:
             self._tape.tag(tensor, BatchPart(batch, name))

@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, NoReturn
 
+from traindbg.capture.lineage.recorder import Recorder
 from traindbg.endpoints.registry import Endpoints
 from traindbg.errors import HALTED_STATUS, TraindbgError
 from traindbg.launch.exiting import flush_streams
@@ -62,6 +63,7 @@ class Job:
             is_first_process=not self._is_child,
             on_part=self._expect_termination,
         )
+        self._lineage = Recorder(self._writer, AfterImport)
         self._torch_hook = AfterImport("torch", self._attach)
         self._attachment: Attachment | None = None
         self._pid = os.getpid()
@@ -94,6 +96,8 @@ class Job:
         """Watches from when torch is imported. We don't import it: the script may first set OMP_NUM_THREADS."""
         Job.current = self
         if with_hooks:
+            # A child process may turn out to be no rank at all, so it asks git only once it trains.
+            self._lineage.start(asks_git=not (self._is_child or self._writer.likely_rank))
             self._torch_hook.install()
 
     def close(self, error: BaseException | None) -> None:
@@ -132,7 +136,7 @@ class Job:
                     return
                 from traindbg.capture.attach import attach
 
-                self._attachment = attach(self._writer, self._options)
+                self._attachment = attach(self._writer, self._options, self._lineage)
                 self._attachment.on_stuck = self.on_stuck
         except Exception as failure:
             self._writer.add_gap(Gap("the whole job", 0, _describe(failure)))
@@ -177,6 +181,7 @@ class Job:
             self._close_part(self._final_state(error))
 
     def _close_part(self, state: RunState) -> None:
+        self._lineage.close()
         self._writer.close(state)
         if self._run_lock is not None:
             self._run_lock.release()

@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 import os
 import time
+from collections.abc import Collection
 from datetime import datetime
 from itertools import count
 from pathlib import Path
 
 from traindbg.errors import TraindbgError
 from traindbg.store.files import reason_of, write_json
+from traindbg.store.masking import mask_command, secrets_of_environment
 
 FORMAT = 1
 RUN_FILE = "run.json"
@@ -22,12 +24,20 @@ def create_run(out: Path | None, command: list[str], *, is_shared: bool = False)
     try:
         folder = _new_default_folder() if out is None else out if is_shared else _unused_folder(out)
         created = datetime.now().astimezone().isoformat(timespec="seconds")
-        write_json(folder / RUN_FILE, {"format": FORMAT, "created": created, "command": command})
+        masked = mask_command(command, secrets_of_environment())
+        write_json(folder / RUN_FILE, {"format": FORMAT, "created": created, "command": masked})
         return folder.resolve()
     except OSError as error:
         raise TraindbgError(
             f"Cannot create a run folder at {out or DEFAULT_ROOT}: {reason_of(error)}. Choose another with --out."
         ) from error
+
+
+def mask_in_command(folder: Path, secrets: Collection[str]) -> None:
+    """For values that only the job's own parser has shown to be secret, as in `-t VALUE`."""
+    header = json.loads((folder / RUN_FILE).read_bytes())
+    if (masked := mask_command(header["command"], secrets)) != header["command"]:
+        write_json(folder / RUN_FILE, header | {"command": masked})
 
 
 def read_command(folder: Path) -> list[str]:

@@ -15,6 +15,8 @@ LINEAGE_FILE = "lineage.json"
 CODE_FILE = "code.json"  # Apart, so that listing runs reads no source.
 MAX_FILE_BYTES = 32 << 20
 MAX_DEPTH = 200
+METRIC_PREFIX = "metric/"  # Of a logged metric's name among the scalars.
+PATH_PARAMETER = r"(?:^|_)(?:root|dir|directory|folder|path|file|filename)s?$"  # Of a dataset graph's node.
 
 # The hyperparameters that every listing has, as null where unknown. A run may have any others.
 TEXT_FIELDS = ("network", "optimizer", "loss_function", "train_dataset_path", "test_dataset_path")

@@ -79,6 +79,7 @@ class RunWriter:
         self._gaps: dict[tuple[str, str], Gap] = {}
         self._queue: Endpoint[Rows | None] = self.endpoints.open("stats")
         self._documents: dict[str, tuple[Callable[[], object], str]] = {}
+        self._chores: dict[Callable[[], object], str] = {}
         self._listeners: _Listeners = {}
         self._prompt_listeners: _Listeners = {}
         self._thread: threading.Thread | None = None
@@ -176,6 +177,10 @@ class RunWriter:
         """Have the background thread write what `make` then returns, as JSON. If that fails, it is a gap in `part`."""
         self._documents[file] = make, part
 
+    def before_each_write(self, chore: Callable[[], object], part: str) -> None:
+        """Have the background thread call `chore` while the job runs, rows or not. If it raises, that is a gap."""
+        self._chores[chore] = part
+
     def fold_into_step_zero(self) -> None:
         """Make all that was recorded so far a part of step 0: it was no training, which only begins now."""
         if not self._is_open():
@@ -261,6 +266,7 @@ class RunWriter:
             steps_on_disk = self.steps
             # Rows that came since are taken too, so that the count never runs ahead of the rows.
             self._pass_on(queued + self._queue.take_all())
+            self._do_chores()
             self._publish("running", steps_on_disk)
             for written in flushes:
                 written.set()
@@ -275,6 +281,14 @@ class RunWriter:
             self._publish(self._state, self.steps)
         if self._lock is not None:
             self._lock.release()
+
+    def _do_chores(self) -> None:
+        for chore, part in list(self._chores.items()):
+            try:
+                chore()
+            except Exception as error:
+                del self._chores[chore]
+                self.add_gap(Gap(part, self._step, f"Turned off after {reason_of(error)}"))
 
     def _pass_on(self, queued: list[Rows | None]) -> None:
         for is_fold, group in groupby(queued, lambda item: item is _FOLD):

@@ -1,0 +1,1 @@
+"""Notes how a job was made. Only `training` and what it uses import torch."""

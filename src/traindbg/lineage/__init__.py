@@ -1,0 +1,1 @@
+"""What many runs say together: finding, filtering, ranking and exporting them."""
