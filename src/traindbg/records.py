@@ -59,6 +59,10 @@ def shown_name(model: str | None, name: str) -> str:
 # A bare tuple, because the job's thread makes one for every row.
 RowLabel = tuple[TensorName, int, object, tuple[int, ...]]
 
+# What another tool's files can't tell is stored as null. In memory it is NaN, an empty dtype, or one of these.
+UNKNOWN_SHAPE = (-1,)
+SOME = 0.25  # A count that is above zero and otherwise unknown. A sum of three is still no whole number.
+
 
 class Fact(NamedTuple):
     """Something that a condition needs beyond statistics, such as a module's mode or the share of a range."""
@@ -113,6 +117,7 @@ class Operand:
     dtype: str
     shape: tuple[int, ...]
     stats: Stats
+    holds: str = ""  # "nan", "inf and -inf": only where a dump tells of such values without counting them.
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         description="Check watches against a recorded run. The job may still be running.",
         epilog="Exits 2 when a watch matches nothing, or the record lacks what it needs.",
     )
-    parser.add_argument("run", metavar="RUN", type=Path, help="a run folder")
+    parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, or another tool's dump or summary")
     parser.add_argument(
         "--watch",
         action="append",

@@ -16,9 +16,10 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         help="show what went wrong in a run",
         description="Show the findings of a run, likeliest root cause first. The job may still be running.",
     )
-    parser.add_argument("run", metavar="RUN", type=Path, help="a run folder")
+    parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, or another tool's dump or summary")
     parser.add_argument("--json", action="store_true", help="print one JSON document")
     parser.add_argument("--fail-on", choices=["warning", "error"], help="exit 1 if a finding is at least this severe")
+    parser.add_argument("--html", metavar="FILE", type=Path, help="also write the report as one self-contained page")
     parser.set_defaults(handler=report)
 
 
@@ -28,6 +29,10 @@ def report(args: argparse.Namespace) -> int:
     from traindbg.report.summary import reaches, report_document
 
     run = open_folder(args.run)
+    if args.html:
+        from traindbg.server.saved_page import write_page
+
+        write_page(run, args.html)
     fails = bool(args.fail_on) and reaches(run.findings, args.fail_on)
     if args.fail_on and not fails and run.damaged:
         raise TraindbgError(f"{next(iter(run.damaged.values()))}, so --fail-on cannot tell whether the run is healthy.")

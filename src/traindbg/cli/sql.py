@@ -16,7 +16,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         description="Query the views stats, scalars, facts and findings with DuckDB. The job may still be running.",
         epilog='"describe stats" lists the columns of a view.',
     )
-    parser.add_argument("run", metavar="RUN", type=Path, help="a run folder")
+    parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, or another tool's dump or summary")
     parser.add_argument("query", metavar="QUERY", help='such as "select name, max(rms) from stats group by name"')
     parser.add_argument("--json", action="store_true", help="print one JSON document")
     parser.set_defaults(handler=sql)

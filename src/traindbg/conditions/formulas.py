@@ -13,7 +13,9 @@ from traindbg.conditions import measurements
 from traindbg.conditions.measurements import RangeShare, RelativeChange
 from traindbg.conditions.registry import OWN_STATISTIC
 from traindbg.conditions.watches import Watch
+from traindbg.records import SOME
 from traindbg.store.blocks import STATS_COLUMNS, Block
+from traindbg.store.fact_keys import HOLDS
 
 Array = NDArray[Any]
 
@@ -55,7 +57,10 @@ class Selected:
 
     def __getitem__(self, name: str) -> Array:
         if name not in self._columns:
-            self._columns[name] = self._block.column(name)[self._rows]
+            column = self._block.column(name)[self._rows]
+            if name in HOLDS and np.isnan(column).any():
+                column = np.where(self.measured(HOLDS[name])[0] > 0, SOME, column)
+            self._columns[name] = column
         return self._columns[name]
 
     def measured(self, key: str) -> tuple[Array, Array]:
@@ -87,7 +92,20 @@ def statistic(name: str, rows: Selected, watch: Watch) -> tuple[Array, Array | N
         return _OF_MEASUREMENTS[name](rows, watch)
     if name == OWN_STATISTIC:
         return _own(rows, watch), None
-    return (_OF_COLUMNS[name](rows) if name in _OF_COLUMNS else rows[name]), None
+    values = _OF_COLUMNS[name](rows) if name in _OF_COLUMNS else rows[name]
+    if not (is_null := np.isnan(values)).any():
+        return values, None
+    # An empty tensor or one that is all NaN has no such value to lack. Another tool's files may leave any out.
+    return values, (is_null & ~(rows["count"] <= _counted(rows, *HOLDS))) * np.uint8(Error.NO_VALUE)
+
+
+def _counted(rows: Selected, *names: str) -> Array:
+    """Their sum, which is unknown only if no count is known to be above zero."""
+    counts = [rows[name] for name in names]
+    total: Array = sum(counts[1:], counts[0])
+    if np.isnan(total).any():
+        total = np.where(np.isnan(total) & (np.nansum(counts, axis=0) > 0), SOME, total)
+    return total
 
 
 def _percentage(part: Array, rows: Selected) -> Array:
@@ -145,8 +163,8 @@ def _own(rows: Selected, watch: Watch) -> Array:
 _OF_COLUMNS: dict[str, Callable[[Selected], Array]] = {
     "max_min": lambda rows: rows["max"] - rows["min"],
     "zero_percentage": lambda rows: _percentage(rows["zeros"], rows),
-    "inf": lambda rows: rows["pos_inf"] + rows["neg_inf"],
-    "non_finite": lambda rows: rows["nan"] + rows["pos_inf"] + rows["neg_inf"],
+    "inf": lambda rows: _counted(rows, "pos_inf", "neg_inf"),
+    "non_finite": lambda rows: _counted(rows, *HOLDS),
 }
 _OF_MEASUREMENTS: dict[str, Callable[[Selected, Watch], tuple[Array, Array]]] = {
     "range_percentage": _range_percentage,

@@ -92,7 +92,7 @@ class Judge:
         """Statistics cover finite values only, so they would mislead about a tensor that has others."""
         if self.watch.condition.flag not in (None, OWN_STATISTIC):
             return np.zeros(len(rows), np.uint8)
-        errors: Array = (rows["pos_inf"] + rows["neg_inf"] > 0) * np.uint8(Error.INF)
+        errors: Array = ((rows["pos_inf"] > 0) | (rows["neg_inf"] > 0)) * np.uint8(Error.INF)
         return errors if self.watch.values.get("equal_nan") else errors | (rows["nan"] > 0) * np.uint8(Error.NAN)
 
     def _selection(self) -> Array:

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 from traindbg.conditions.catalogue import RANGE_BOUNDS
 from traindbg.conditions.watches import Watch
+from traindbg.store import fact_keys
 
 # Keys of facts. One about a weight that has no earlier value has no value either.
 ABS_MEAN_CHANGE = "abs_mean_change"
 PREVIOUS_ABS_MEAN = "previous_abs_mean"
-OPERATOR_OVERFLOW = "operator_overflow"  # 1 or 0, where a chip tells.
+OPERATOR_OVERFLOW = fact_keys.OPERATOR_OVERFLOW
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,8 @@ class Tally:
 def _evidence(watch: Watch, hits: Hits) -> str:
     """What the first hit crossed."""
     if (flag := watch.condition.flag) is not None:
-        return f": it holds {hits.actual[flag][0]:,.0f} {_FLAGGED[flag]}" if flag in _FLAGGED else ""
+        count = f"{hits.actual[flag][0]:,.0f} " if hits.actual[flag][0] % 1 == 0 else ""
+        return f": it holds {count}{_FLAGGED[flag]}" if flag in _FLAGGED else ""
     pieces = []
     for check in watch.checks:
         if not hits.crossed[check.name][0]:

@@ -76,6 +76,8 @@ def _headline(finding: Finding, screen: Screen) -> list[Line]:
 
 def _places(finding: Finding, screen: Screen, margin: int, ranks: Sequence[int]) -> list[Line]:
     lines: list[Line] = [[(f"{'':{margin}} at ", MARGIN_STYLE), (whereabouts(finding, ranks), "")]]
+    if finding.node:
+        lines.append([(f"{'':{margin}} op ", MARGIN_STYLE), (finding.node, "")])
     if source := finding.source:
         lines.append([(f"{'':{margin}}--> ", MARGIN_STYLE), (position(source) + _in_function(source), "")])
         lines += snippet(source, screen, margin, neighbours=True, marker="^", style=SEVERITY_STYLES[finding.severity])
@@ -107,16 +109,19 @@ def _facts(finding: Finding, screen: Screen, folder: Path, trend: Sequence[Serie
 def _operand(operand: Operand) -> Line:
     stats = operand.stats
     faults = {"nan": stats.nan, "inf": stats.pos_inf, "-inf": stats.neg_inf}
-    pieces = [name if count == stats.size == 1 else f"{count:,.0f} {name}" for name, count in faults.items() if count]
-    if stats.size > sum(faults.values()):
+    faults = {name: count for name, count in faults.items() if count > 0 and not operand.holds}
+    pieces = [name if count == stats.size == 1 else f"{count:,.0f} {name}" for name, count in faults.items()]
+    pieces += [f"some {operand.holds}"] * bool(operand.holds)
+    style = "red" if pieces else ""
+    if stats.min <= stats.max:
         low, high = words.number(stats.min), words.number(stats.max)
         if low != high:
-            finite = f"{low} to {high}" + (f", with {words.counted(stats.zeros, 'zero')}" if stats.zeros else "")
+            finite = f"{low} to {high}" + (f", with {words.counted(stats.zeros, 'zero')}" if stats.zeros > 0 else "")
         else:
             finite = low if pieces or stats.size == 1 else f"all {low}"
         pieces.append(f"the rest {finite}" if pieces else finite)
     kind = f"{operand.dtype.removeprefix('torch.')}{list(operand.shape)}"
-    return [(operand.label, ""), (kind, "dim"), (", ".join(pieces) or "empty", "red" if any(faults.values()) else "")]
+    return [(operand.label, ""), (kind, "dim"), (", ".join(pieces) or ("unknown" if stats.size else "empty"), style)]
 
 
 def _path(finding: Finding, screen: Screen) -> list[Line]:

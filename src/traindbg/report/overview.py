@@ -6,7 +6,7 @@ import shlex
 from typing import Any
 
 from traindbg.report.finding_text import whereabouts
-from traindbg.report.run_text import _alike_across_ranks as alike_across_ranks
+from traindbg.report.run_text import alike_across_ranks as alike_across_ranks
 from traindbg.store.documents import finding_document
 from traindbg.store.reader import Run
 

@@ -46,7 +46,7 @@ def findings_lines(
     name_ranks: bool,
     most: int = MOST_FINDINGS,
 ) -> list[Line]:
-    groups = _alike_across_ranks(findings)
+    groups = alike_across_ranks(findings)
     lines: list[Line] = []
     for group in groups[:most]:
         ranks = [finding.rank for finding in group] if name_ranks else []
@@ -76,7 +76,7 @@ def verdict(state: RunState, steps: int, findings: Sequence[Finding], gaps: Sequ
         "failed": f"failed after {done}",
         "killed": f"killed after {done}",
     }[state]
-    counts = Counter(group[0].severity for group in _alike_across_ranks(findings))
+    counts = Counter(group[0].severity for group in alike_across_ranks(findings))
     alarms = [words.counted(counts[severity], severity) for severity in ("error", "warning") if counts[severity]]
     if alarms:
         found, style = " and ".join(alarms), SEVERITY_STYLES["error" if counts["error"] else "warning"]
@@ -96,7 +96,7 @@ def next_command(command: str, folder: Path, *arguments: str) -> Line:
     return [("    next", "bold"), (": " + " ".join(["traindbg", command, quoted, *arguments]), "")]
 
 
-def _alike_across_ranks(findings: Sequence[Finding]) -> list[list[Finding]]:
+def alike_across_ranks(findings: Sequence[Finding]) -> list[list[Finding]]:
     groups: dict[object, list[Finding]] = {}
     for finding in root_cause_first(findings):
         groups.setdefault((finding.key, finding.severity, finding.step, finding.message), []).append(finding)

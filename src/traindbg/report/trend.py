@@ -63,7 +63,7 @@ def _magnitudes(run: Run, part: Part, finding: Finding, steps: range) -> Iterato
             continue
         if nan or pos_inf or neg_inf:
             yield name, step, math.nan if nan else math.inf
-        elif low is not None:
+        elif low is not None and high is not None:
             yield name, step, max(abs(low), abs(high))
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from traindbg.records import UNKNOWN_SHAPE
 from traindbg.store.schemas import SHAPE
 
 
@@ -39,12 +40,17 @@ def texts(choices: Sequence[str | None], picks: NDArray[np.intp]) -> pa.Array:
 
 def shapes(choices: Sequence[Sequence[int]], picks: NDArray[np.intp]) -> pa.Array:
     """`choices[pick]` for each pick, as lists."""
+    bitmap = None
+    if UNKNOWN_SHAPE in choices:
+        is_known = np.array([shape != UNKNOWN_SHAPE for shape in choices])
+        bitmap = pa.py_buffer(np.packbits(is_known[picks], bitorder="little"))
+        choices = [shape if known else () for shape, known in zip(choices, is_known, strict=True)]
     ranks = np.array([len(shape) for shape in choices])
     sizes = np.fromiter(chain.from_iterable(choices), np.int64)
     lengths = ranks[picks]
     shifts = ranks.cumsum()[picks] - lengths.cumsum()
     picked = sizes[np.arange(lengths.sum()) + shifts.repeat(lengths)]
-    return pa.Array.from_buffers(SHAPE, len(picks), [None, _offsets(lengths)], children=[numbers(picked)])
+    return pa.Array.from_buffers(SHAPE, len(picks), [bitmap, _offsets(lengths)], children=[numbers(picked)])
 
 
 def read_numbers(column: pa.Array, dtype: type[np.generic], null: float) -> NDArray[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -31,11 +32,12 @@ def stats_columns(queued: Sequence[Rows]) -> Columns | None:
     values = (
         np.concatenate([rows.values for rows in queued], axis=None).reshape(len(picks), len(Stats._fields)).T.copy()
     )
-    counts = values[:MIN].astype(np.int64)
+    is_counted = values[:MIN] == np.floor(values[:MIN])  # Only another tool's files leave counts unknown.
+    counts = np.where(is_counted, values[:MIN], 0).astype(np.int64)
     has_finite = counts[COUNT] > counts[NAN] + counts[POS_INF] + counts[NEG_INF]
     is_narrow = np.array(["float" in dtype and dtype != "float64" for dtype in dtypes])
     _round_mantissas(values[MEAN:], is_narrow[picks])
-    valid = None if has_finite.all() else has_finite
+    is_known = has_finite & ~np.isnan(values[MIN:])
 
     return np.array(steps, np.int64).repeat(list(map(len, label_lists))), {
         "model": arrays.texts(models, picks),
@@ -43,11 +45,16 @@ def stats_columns(queued: Sequence[Rows]) -> Columns | None:
         "module": arrays.texts(modules, picks),
         "role": arrays.texts(roles, picks),
         "call": arrays.numbers(np.array(calls, np.int64)[picks]),
-        "dtype": arrays.texts(dtypes, picks),
+        "dtype": arrays.texts([dtype or None for dtype in dtypes], picks),
         "shape": arrays.shapes(shapes, picks),
-        **{name: arrays.numbers(column) for name, column in zip(COUNT_COLUMNS, counts, strict=True)},
-        **{name: arrays.numbers(column, valid) for name, column in zip(VALUE_COLUMNS, values[MIN:], strict=True)},
+        **_numbers(COUNT_COLUMNS, counts, is_counted),
+        **_numbers(VALUE_COLUMNS, values[MIN:], is_known),
     }
+
+
+def _numbers(names: Sequence[str], columns: NDArray[Any], valid: NDArray[np.bool_]) -> dict[str, pa.Array]:
+    masks = [None] * len(names) if valid.all() else list(valid)
+    return dict(zip(names, map(arrays.numbers, columns, masks), strict=True))
 
 
 def scalar_columns(queued: Sequence[Rows]) -> Columns | None:

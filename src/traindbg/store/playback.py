@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from traindbg.records import Fact, RowLabel, Rows, Stats, TensorName
+from traindbg.records import UNKNOWN_SHAPE, Fact, RowLabel, Rows, Stats, TensorName
 from traindbg.store import arrays
 from traindbg.store.reader import Part, Run
 from traindbg.store.schemas import COUNT_COLUMNS, VALUE_COLUMNS
@@ -55,7 +55,7 @@ def _stats_by_step(table: pa.Table) -> Iterator[tuple[int, tuple[list[RowLabel],
         return
     [rows] = table.combine_chunks().to_batches()
     values = np.column_stack(
-        [arrays.read_numbers(rows[name], np.int64, 0) for name in COUNT_COLUMNS]
+        [arrays.read_numbers(rows[name], np.int64, np.nan) for name in COUNT_COLUMNS]
         + [arrays.read_numbers(rows[name], np.float64, np.nan) for name in VALUE_COLUMNS]
     )
     steps = arrays.read_numbers(rows["step"], np.int64, 0)
@@ -66,7 +66,12 @@ def _stats_by_step(table: pa.Table) -> Iterator[tuple[int, tuple[list[RowLabel],
         current = naming.slice(start, stop - start)
         if not current.equals(previous):  # Most steps are alike, and Arrow compares far faster than Python converts.
             labels = [
-                (TensorName(model, name, module, role), call, dtype, tuple(shape))
+                (
+                    TensorName(model, name, module, role),
+                    call,
+                    dtype or "",
+                    UNKNOWN_SHAPE if shape is None else tuple(shape),
+                )
                 for model, name, module, role, call, dtype, shape in zip(*current.to_pydict().values(), strict=True)
             ]
         previous = current

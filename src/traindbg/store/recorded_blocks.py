@@ -90,4 +90,4 @@ def column_values(columns: Columns, name: str) -> NDArray[Any]:
     column = columns(name)
     if column.type == pa.float64():
         return arrays.read_numbers(column, np.float64, np.nan)
-    return arrays.read_numbers(column, np.int64, 0)
+    return arrays.read_numbers(column, np.int64, np.nan)

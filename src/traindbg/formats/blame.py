@@ -1,0 +1,162 @@
+"""Finds, step by step, the op that made a non-finite value that mattered."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from traindbg.formats.blame_text import CURVE_KEY, curve_finding, flagged_finding, non_finite_finding
+from traindbg.formats.measuring import is_spoilt
+from traindbg.formats.reading import PARAMETER, Call, Step
+from traindbg.formats.trail import Event, follow, is_loss_op, only_minus_inf
+from traindbg.records import Finding, Node, Severity
+
+MAX_FINDINGS = 20
+_SEVERITIES: tuple[Severity, ...] = ("info", "warning", "error")
+
+
+class _Case(NamedTuple):
+    origin: Event
+    last: Event
+    harmed: str | None  # "the loss", "the gradient of fc1.weight".
+    is_absorbed: bool = False
+
+
+class Blame:
+    """For one rank. A step's finding is settled by the next step, whose weights tell whether harm was done."""
+
+    def __init__(self, nodes: Mapping[str, Node]) -> None:
+        self._nodes = nodes
+        self._findings: dict[str, Finding] = {}
+        self._pending: tuple[Finding, _Case] | None = None
+        self._is_spoilt = False  # From then on, every non-finite value is an effect.
+        self._flagged = False
+
+    def feed(self, step: Step) -> None:
+        if self._is_spoilt:
+            return
+        if all(call.node.kind == PARAMETER for call in step.calls):
+            self._judge_without_ops(step)
+            return
+        is_clean = not any(is_spoilt(each.stats) for call in step.calls for each in (*call.inputs, *call.outputs))
+        cases = [] if is_clean else list(_cases(step.calls, follow(step.calls, self._nodes)))
+        if self._pending is not None:
+            self._settle(*self._pending, _has_recovered(step, cases, self._pending[1]))
+        if cases and not self._is_spoilt:
+            finding = non_finite_finding(cases[0].origin, cases[0].last, cases[0].harmed, step)
+            self._pending = replace(finding, severity=_severity(cases[0], step.calls)), cases[0]
+        elif not self._flagged and (call := next((call for call in step.calls if call.overflow), None)):
+            self._flagged = True
+            self._add(flagged_finding(call, step))
+
+    def findings(self) -> list[Finding]:
+        if self._pending is not None:
+            self._settle(*self._pending, None)
+        return list(self._findings.values())
+
+    def _judge_without_ops(self, step: Step) -> None:
+        """A summary has only curves. A loss that comes back did no lasting harm."""
+        if (finding := curve_finding(step)) is not None:
+            self._add(finding)
+            self._is_spoilt = bool(finding.parameters)
+        elif any(name == "loss" for name, _ in step.scalars) and CURVE_KEY in self._findings:
+            self._findings[CURVE_KEY] = replace(self._findings[CURVE_KEY], severity="warning")
+
+    def _settle(self, finding: Finding, case: _Case, has_recovered: bool | None) -> None:
+        self._pending = None
+        if has_recovered is False and not case.is_absorbed:
+            self._is_spoilt = True
+            finding = replace(finding, severity="error")
+        elif has_recovered and finding.severity == "error":
+            # A dynamic loss scale overflows now and then by design, and skips that update.
+            is_scaled = finding.phase == "backward" and case.origin.tensor.dtype == "float16"
+            note = "The next step in the dump shows no lasting harm, so the update was probably skipped."
+            finding = replace(finding, severity="info" if is_scaled else "warning", notes=[*finding.notes, note])
+        self._add(finding)
+
+    def _add(self, finding: Finding) -> None:
+        if (first := self._findings.get(finding.key)) is not None:
+            worse = max(first, finding, key=lambda each: _SEVERITIES.index(each.severity))
+            began = finding if first.severity == "info" and worse is finding else first
+            finding = replace(
+                began,
+                severity=worse.severity,
+                notes=worse.notes,
+                last_step=finding.step,
+                occurrences=first.occurrences + 1,
+            )
+        if first is not None or finding.severity == "error" or len(self._findings) < MAX_FINDINGS:
+            self._findings[finding.key] = finding
+
+
+def _cases(calls: list[Call], events: list[Event]) -> Iterator[_Case]:
+    """The worst first."""
+    losses = _losses(calls)
+    passed_on = {event.parent for event in events if event.call.node.phase == "forward" and event.call.node.op}
+    for event in events:
+        if event.number in losses and (not event.is_read or event in passed_on or event.number == max(losses)):
+            yield _Case(event.origin or _where_mask_became_loss(event), event, "the loss")
+    for event in events:
+        if event.origin is not None and (harmed := _harmed_weight(event)):
+            yield _Case(event.origin, event, harmed)
+    suspects = [(event.origin, event) for event in events if event.origin is not None]
+    # What only ever was -inf may be the logarithm of a mask, unless no more of it is to be seen.
+    suspects = [(origin, event) for origin, event in suspects if not only_minus_inf(event.tensor.stats)]
+    loose = {origin: event for origin, event in suspects if not event.is_read}
+    for origin in sorted(loose, key=lambda origin: origin.number):
+        yield _Case(origin, loose[origin], None)
+    for origin, event in sorted(dict(suspects).items(), key=lambda pair: pair[0].call.node.phase != "backward"):
+        yield _Case(origin, event, None, is_absorbed=True)
+    for event in events:
+        if event.origin is event and not event.is_read and event.number == len(calls) - 1 and not losses:
+            yield _Case(event, event, None, is_absorbed=True)
+
+
+def _losses(calls: list[Call]) -> set[int]:
+    """Which calls return a loss: one number, from a loss function or from the last op of a forward pass."""
+    ops = [(number, call) for number, call in enumerate(calls) if call.node.kind != PARAMETER]
+    last_forward = max((number for number, call in ops if call.node.phase == "forward"), default=None)
+    return {
+        number
+        for number, call in ops
+        if call.node.phase == "forward" and call.outputs and call.outputs[0].stats.size == 1
+        if is_loss_op(call.node) or number == last_forward
+    }
+
+
+def _where_mask_became_loss(loss: Event) -> Event:
+    trail = [event for event in loss.trail() if event.given is None]
+    return next(
+        event for event in trail if is_loss_op(event.call.node) or event.tensor.stats.size == 1 or event is loss
+    )
+
+
+def _harmed_weight(event: Event) -> str | None:
+    call = event.call
+    for tensor in (*call.inputs, *call.outputs):
+        if tensor.role == "weight_grad" and is_spoilt(tensor.stats):
+            return f"the gradient of {tensor.name.removesuffix(':grad')}"
+    return "the update" if call.node.phase == "optimizer" and event.tensor.stats.size > 1 else None
+
+
+def _severity(case: _Case, calls: list[Call]) -> Severity:
+    if case.harmed:
+        return "error"
+    if case.is_absorbed:
+        # A forward pass may discard a value on purpose. Nobody means a derivative to fail.
+        return "warning" if case.origin.call.node.phase == "backward" else "info"
+    shows_the_end = _losses(calls) or any(each.role == "weight_grad" for call in calls for each in call.outputs)
+    return "warning" if shows_the_end else "error"
+
+
+def _has_recovered(step: Step, cases: list[_Case], earlier: _Case) -> bool | None:
+    """None if the step can't tell."""
+    weights = [each for call in step.calls for each in (*call.inputs, *call.outputs) if each.role == "weight"]
+    if not cases:
+        return True
+    if any(weight.stats.nan > 0 for weight in weights) or cases[0].origin.given == "parameter":
+        return False
+    if weights:
+        return not any(is_spoilt(weight.stats) for weight in weights) or None
+    return None if cases[0].origin.call.node.name == earlier.origin.call.node.name else False

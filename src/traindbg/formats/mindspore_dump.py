@@ -1,0 +1,236 @@
+"""Reads a MindSpore dump: `rank_<r>/<net>/<graph>/<iteration>/`, in the layouts of 2.0 and of 2.10."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from itertools import groupby
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from traindbg.formats import mindspore_graph
+from traindbg.formats.csv_files import read_rows
+from traindbg.formats.folder import Folder, Malformed
+from traindbg.formats.layouts import NUMBER, RANK_FOLDER
+from traindbg.formats.messages import parse
+from traindbg.formats.mindspore_files import STATISTIC_FILE, Entry, read_entries
+from traindbg.formats.mindspore_graph import OpGraph, is_weight_name, module_of, op_node, parameter_node, scopes_of
+from traindbg.formats.npy import read_npy
+from traindbg.formats.reading import PARAMETER, Call, Graph, Record, Step, Tensor, tensor_name
+from traindbg.protobuf_schema import message_classes
+from traindbg.records import Dumped, Node, Role
+
+MAX_GRAPH_BYTES = 512 << 20
+_GRAPH_FILE = re.compile(
+    r"(?:graphs/ms_output_trace_code|execution_order/ms_execution_order)_graph_(\d{1,9})\.(pb|csv)"
+)
+
+
+class _Place(NamedTuple):
+    rank: int
+    step: int
+    graph: int
+    directory: str
+
+
+def read(folder: Folder) -> Iterator[Record]:
+    files: defaultdict[str, list[str]] = defaultdict(list)
+    for file in folder.files:
+        if file.endswith((".npy", STATISTIC_FILE)):
+            files[file.rpartition("/")[0]].append(file)
+    places = sorted(filter(None, (_place(folder, directory) for directory in files)))
+    graph_files = _graph_files(folder)
+    for rank in sorted({place.rank for place in places} | graph_files.keys()):
+        graphs = _Graphs(folder, graph_files.get(rank, {}))
+        if graphs.nodes:
+            yield Graph(rank, list(graphs.nodes.values()))
+        updated: dict[tuple[int, str], Tensor] = {}  # Each weight, by the step that will use it.
+        for step, alike in groupby((place for place in places if place.rank == rank), lambda place: place.step):
+            entries = [(each.graph, read_entries(folder, each.directory, files[each.directory])) for each in alike]
+            entries.sort(key=lambda pair: pair[1][0].time if pair[1] else 0)
+            calls = [call for graph, found in entries for call in _calls(found, graphs, graph)]
+            if calls:
+                yield Step(rank, step, _with_parameters(calls, step, graphs, updated), _loss(calls, graphs))
+
+
+def load(folder: Folder, dumped: Dumped) -> NDArray[Any]:
+    with folder.open(dumped.file) as file:
+        return read_npy(file)
+
+
+def _rank(folder: Folder, name: str) -> int:
+    found = RANK_FOLDER.fullmatch(name.partition("/")[0]) or RANK_FOLDER.fullmatch(folder.top.name)
+    return int(found[1]) if found else 0
+
+
+def _place(folder: Folder, directory: str) -> _Place | None:
+    *_, graph, iteration = "", "", *PurePosixPath(folder.top, directory).parts
+    if directory and not NUMBER.fullmatch(iteration):  # Such as `constants`, whose values the ops' inputs repeat.
+        return None
+    step, graph_number = (int(each) if NUMBER.fullmatch(each) else 0 for each in (iteration, graph))
+    return _Place(_rank(folder, directory), step, graph_number, directory)
+
+
+def _graph_files(folder: Folder) -> dict[int, dict[int, str]]:
+    """By rank and graph: its `.pb` file, or for want of that, its execution order."""
+    found: dict[int, dict[int, str]] = {}
+    for file in folder.nearby:
+        if "_graph_" in file and (parts := _GRAPH_FILE.fullmatch("/".join(file.split("/")[-2:]))):
+            graphs = found.setdefault(_rank(folder, file), {})
+            if parts[2] == "pb" or int(parts[1]) not in graphs:
+                graphs[int(parts[1])] = file
+    return found
+
+
+@cache
+def _model_class() -> Any:
+    return message_classes("traindbg_mindspore_graph", mindspore_graph.SCHEMA)["Model"]
+
+
+class _Graphs:
+    """One rank's graphs, and the node that each file name stands for."""
+
+    def __init__(self, folder: Folder, files: dict[int, str]) -> None:
+        self.nodes: dict[str, Node] = {}
+        self.sources: dict[str, list[str | None]] = {}
+        self.given_infinity: set[str] = set()
+        self.weights: set[str] = set()
+        self.results: set[str | None] = set()
+        self._spelt: dict[tuple[int | None, bool, str], Node] = {}  # By graph, being a parameter, and spelling.
+        for number, file in sorted(files.items()):
+            if file.endswith(".pb"):
+                with folder.reading(file):
+                    self._add(number, self._read_graph(folder, file, number))
+            order = str(PurePosixPath(file).parents[1] / f"execution_order/ms_execution_order_graph_{number}.csv")
+            if (file in folder.damaged or file == order) and order in folder.nearby:
+                with folder.reading(order):
+                    self._add(number, _from_order([cells[0] for _, cells in read_rows(folder, order)]))
+
+    def node(self, graph: int, entry: Entry) -> Node:
+        is_parameter = entry.kind == PARAMETER
+        key = is_parameter, _spelling(entry.name)
+        # A subgraph's ops are filed under the root graph.
+        if (node := self._spelt.get((graph, *key)) or self._spelt.get((None, *key))) is None:
+            node = parameter_node(entry.name) if is_parameter else op_node(entry.name, entry.kind, [])
+            self._spelt[graph, is_parameter, key[1]] = node
+            if is_parameter and is_weight_name(entry.name):
+                self.weights.add(entry.name)
+        return node
+
+    def _read_graph(self, folder: Folder, file: str, number: int) -> OpGraph:
+        message = parse(_model_class(), folder.read_bytes(file, MAX_GRAPH_BYTES)).graph
+        if not message.nodes and not message.parameters:
+            raise Malformed("holds no graph")
+        graph = mindspore_graph.op_graph(message)
+        is_taken = not self.sources.keys().isdisjoint(graph.sources)  # Newer versions number ops within each graph.
+        return mindspore_graph.op_graph(message, f"graph{number}/") if is_taken else graph
+
+    def _add(self, number: int, graph: OpGraph) -> None:
+        self.nodes |= graph.nodes
+        self.sources |= graph.sources
+        self.given_infinity |= graph.given_infinity
+        self.weights |= graph.weights
+        self.results.add(graph.result)
+        for node in graph.nodes.values():
+            if node.op is not None or node.kind == PARAMETER:
+                name = node.name.removeprefix(f"graph{number}/")
+                # 2.0 names a file after the last part only, and 2.10 after the whole.
+                for spelling in (_spelling(name.rpartition("/")[2]), _spelling(name)):
+                    self._spelt[number, node.kind == PARAMETER, spelling] = node
+                    self._spelt.setdefault((None, node.kind == PARAMETER, spelling), node)
+
+
+def _spelling(name: str) -> str:
+    return name.replace("--", "_").replace("/", "_").replace(".", "_").replace(" ", "_")
+
+
+def _from_order(names: list[str]) -> OpGraph:
+    graph = OpGraph()
+    for name in names:
+        if kind := re.fullmatch(r"(.+)-op\d+", name.rpartition("/")[2]):
+            node = op_node(name, kind[1], [])
+            graph.nodes |= {each.name: each for each in (*scopes_of(node), node)}
+    return graph
+
+
+def _calls(entries: list[Entry], graphs: _Graphs, graph: int) -> list[Call]:
+    """An op in a loop runs more than once, and then a slot comes again."""
+    grouped: list[tuple[Node, dict[tuple[str, int], Entry]]] = []
+    latest: dict[str, dict[tuple[str, int], Entry]] = {}
+    for entry in entries:
+        node, slot = graphs.node(graph, entry), (entry.side, entry.slot)
+        if node.name not in latest or slot in latest[node.name]:
+            latest[node.name] = {}
+            grouped.append((node, latest[node.name]))
+        latest[node.name][slot] = entry
+    return [_call(node, [slots[slot] for slot in sorted(slots)], graphs) for node, slots in grouped]
+
+
+def _call(node: Node, entries: list[Entry], graphs: _Graphs) -> Call:
+    call = Call(node, module_of(node.parent), got_infinity=node.name in graphs.given_infinity)
+    sources = graphs.sources.get(node.name, [])
+    gives: Role = "output_grad" if node.phase == "backward" else "input" if node.phase == "input" else "output"
+    for entry in entries:
+        name = tensor_name(node.name, entry.side, entry.slot)
+        tensor = Tensor(name, gives, entry.dtype, entry.shape, entry.stats, entry.file)
+        if entry.side == "input":
+            tensor.role, tensor.source = "input", sources[entry.slot] if entry.slot < len(sources) else None
+        (call.inputs if entry.side == "input" else call.outputs).append(tensor)
+    return call
+
+
+def _with_parameters(
+    calls: list[Call], step: int, graphs: _Graphs, updated: dict[tuple[int, str], Tensor]
+) -> list[Call]:
+    """Parameters are dumped after the update, and stay last as `NAME:output`. Data and weights as used go first."""
+    weights = {name: tensor for (due, name), tensor in updated.items() if due == step}
+    updated.clear()
+    for call in reversed(calls):
+        if call.node.kind == PARAMETER and call.node.name in graphs.weights and call.outputs:
+            updated.setdefault((step + 1, call.node.name), call.outputs[0])
+        elif call.node.phase == "forward":
+            weights |= {each.source: each for each in call.inputs if each.source in graphs.weights and each.source}
+    first = [call for call in calls if call.node.kind == PARAMETER and call.node.phase == "input"]
+    for name, tensor in sorted(weights.items()):
+        node = graphs.nodes.get(name) or parameter_node(name)
+        first.append(Call(node, outputs=[replace(tensor, name=name, role="weight", source=None)]))
+    rest = [call for call in calls if call.node.kind != PARAMETER or call.node.phase != "input"]
+    _add_gradients(rest, graphs)
+    return first + rest
+
+
+def _add_gradients(calls: list[Call], graphs: _Graphs) -> None:
+    """What an update gets that is shaped like its weight, and is no parameter, is that weight's gradient."""
+    results: dict[str, Tensor] = {}
+    for call in calls:
+        node = call.node
+        if len(call.outputs) == 1 and node.kind != PARAMETER:
+            results[node.name] = call.outputs[0]
+        if node.phase != "optimizer" or not mindspore_graph.is_update(node) or not node.inputs:
+            continue
+        weights = [name for name in node.inputs if name in graphs.weights]
+        got = [each for each in call.inputs if each.source in graphs.sources]
+        got = got or [results[name] for name in node.inputs if name in results]
+        shaped = [each for each in got if each.shape in [tensor.shape for tensor in (*call.outputs, *call.inputs[:1])]]
+        if len(weights) == 1 and shaped:
+            gradient = shaped[-1]
+            source = gradient.source or gradient.name.rpartition(":")[0]
+            call.inputs.append(replace(gradient, name=f"{weights[0]}:grad", role="weight_grad", source=source))
+
+
+def _loss(calls: list[Call], graphs: _Graphs) -> list[tuple[str, float]]:
+    """A training graph returns its loss."""
+    if not any(call.node.phase in ("backward", "optimizer") for call in calls):
+        return []
+    results = (call.outputs[0] for call in calls if call.node.name in graphs.results and call.outputs)
+    return [("loss", _only_value(each)) for each in results if each.stats.size == 1 and "float" in each.dtype]
+
+
+def _only_value(tensor: Tensor) -> float:
+    stats = tensor.stats
+    return float("inf" if stats.pos_inf > 0 else "-inf") if stats.pos_inf > 0 or stats.neg_inf > 0 else stats.max
