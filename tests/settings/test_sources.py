@@ -38,7 +38,7 @@ def test_flags_beat_variables_which_beat_the_file(config, monkeypatch):
     rows = config.rows("--record-every", 4, "--no-pdb")
     assert [tuple(rows[key].values()) for key in ("record_every", "pdb", "on_fault", "dump_limit", "pause")] == [
         ("record_every", "4", "--record-every"),
-        ("pdb", "off", "--pdb"),
+        ("pdb", "off", "--no-pdb"),
         ("on_fault", "continue", "TRAINDBG_ON_FAULT"),
         ("dump_limit", "1536MiB", "traindbg.conf:5"),
         ("pause", "off", "default"),

@@ -29,7 +29,7 @@ def add_setting_flags(parser: argparse.ArgumentParser, *, shown: bool = True) ->
         if setting.kind is kinds.SWITCH:
             parser.add_argument(setting.flag, action="append_const", const="on", help=text)
             parser.add_argument(
-                f"--no-{setting.flag[2:]}", action="append_const", const="off", dest=setting.key, help=argparse.SUPPRESS
+                _negated(setting), action="append_const", const="off", dest=setting.key, help=argparse.SUPPRESS
             )
         elif setting.flag == OP_DEBUG:
             parser.add_argument(setting.flag, action="append", nargs="?", const="all", metavar="MODE", help=text)
@@ -41,7 +41,8 @@ def read_flags(args: argparse.Namespace) -> Source:
     source = Source()
     for setting in SETTINGS.values():
         for text in getattr(args, setting.key) or ():
-            source.add_text(setting.key, text, setting.flag)
+            is_negated = setting.kind is kinds.SWITCH and text == "off"
+            source.add_text(setting.key, text, _negated(setting) if is_negated else setting.flag)
     return source
 
 
@@ -52,6 +53,10 @@ def is_op_debug_mode(word: str) -> bool:
     except TraindbgError:
         return False
     return not os.path.isfile(word)
+
+
+def _negated(setting: Setting) -> str:
+    return f"--no-{setting.flag[2:]}"
 
 
 def _help(setting: Setting) -> str:

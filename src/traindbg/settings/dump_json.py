@@ -29,7 +29,9 @@ def read_dump_json(path: Path, text: str) -> Source:
     try:
         document = json.loads(text)
     except json.JSONDecodeError as error:
-        raise TraindbgError(f"{path}:{error.lineno}: This is not valid JSON: {error.msg}.") from None
+        place = repr(" ".join(text[max(error.pos - 20, 0) : error.pos + 20].split())) if text.strip() else "its end"
+        problem = f"{error.msg}, near {place}. JSON has no comments, and no comma before a closing bracket"
+        raise TraindbgError(f"{path}:{error.lineno}: This is not valid JSON: {problem}.") from None
     except (RecursionError, ValueError):
         raise TraindbgError(f"{path} is nested too deeply, or has a number that is too long.") from None
     source = Source()
@@ -76,7 +78,7 @@ class _Object:
 
     def parsed(self, key: str, kind: kinds.Kind, default: str) -> Any:
         text = self.text(key) or default
-        with naming_origin(self.origin(key), key):
+        with naming_origin(f"{self.origin(key)}: {key}"):
             return kind.parse(text)
 
     def note_slips(self, known: list[str]) -> None:
@@ -91,6 +93,8 @@ class _Object:
         return value if isinstance(value, list) else [value]
 
     def _as_text(self, key: str, value: object) -> str:
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
         if not isinstance(value, str | int):
             raise TraindbgError(f"{self.origin(key)}: {key} cannot be {json.dumps(value)[:40]}.")
         return str(value).strip()

@@ -28,6 +28,8 @@ def read_endpoint_file(path: Path) -> Source:
             origins[description.name] = f"{path}{line}"
         with naming_origin(origins[description.name]):
             _add_sizes(description, source, origins[description.name])
+    if not origins:
+        source.notices.append(f"{path} describes no endpoint.")
     return source
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from traindbg.errors import TraindbgError
-from traindbg.settings.table import SETTINGS
+from traindbg.settings.table import SETTINGS, plain
 
 
 class Entry(NamedTuple):
@@ -29,7 +29,7 @@ class Source:
         self.entries[key] = earlier
 
     def add_text(self, key: str, text: str, origin: str) -> None:
-        with naming_origin(origin):
+        with naming_origin(origin if plain(key) in plain(origin) else f"{origin}: {key}"):
             if not text.strip():
                 raise TraindbgError("The value is empty.")
             self.add(key, SETTINGS[key].kind.parse(text.strip()), origin)
@@ -41,9 +41,9 @@ class Source:
 
 
 @contextmanager
-def naming_origin(*origin: str) -> Iterator[None]:
+def naming_origin(origin: str) -> Iterator[None]:
     """Puts in front of an error where its cause stands."""
     try:
         yield
     except TraindbgError as error:
-        raise TraindbgError(": ".join([*origin, str(error)])) from None
+        raise TraindbgError(f"{origin}: {error}") from None
