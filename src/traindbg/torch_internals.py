@@ -287,6 +287,17 @@ def hook_gradient(node: Node, position: int, hook: Callable[[Tensor | None], obj
         node._register_hook_dict(_hook_carrier)
 
 
+def saved_tensors(node: Node) -> list[Tensor]:
+    """What a running node kept of the forward pass, but for what a checkpoint or another hook would have to unpack."""
+    tensors = []
+    for raw in (name for name in dir(node) if name.startswith("_raw_saved_")):
+        packed = getattr(node, raw)
+        if all(each is None or each.unpack_hook is None for each in (packed if type(packed) is tuple else [packed])):
+            saved = getattr(node, "saved_tensors" if custom_function(node) else raw.removeprefix("_raw"))
+            tensors += [each for each in (saved if type(saved) is tuple else [saved]) if isinstance(each, Tensor)]
+    return tensors
+
+
 def custom_function(node: Node) -> type | None:
     """The `autograd.Function` that made this node."""
     return getattr(node, "_forward_cls", None)

@@ -39,6 +39,7 @@ class BackwardPasses:
     def __init__(self, context: Context, judge: Judge, by_hand: HandUpdates, probes: Probes) -> None:
         self._context, self._judge, self._by_hand, self._probes = context, judge, by_hand, probes
         self._scaled: _Scaled | None = None
+        self.scale: Number | None = None  # The loss scale that the latest pass carries.
         self.on_begin: Listeners[[Pass, Sequence[Tensor]]] = Listeners()
 
     def install(self, cleanup: ExitStack) -> None:
@@ -92,7 +93,7 @@ class BackwardPasses:
         context.clock.backward_begins()
 
         scaled, self._scaled = self._scaled, None
-        scale = scaled.scale if scaled else None
+        scale = self.scale = scaled.scale if scaled else None
         loss: Number | None = None
         if scaled and scaled.scaled and scaled.loss is not None and scaled.scaled() is roots[0]:
             roots, scale_in_loss = [scaled.loss, *roots[1:]], None

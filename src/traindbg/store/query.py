@@ -1,4 +1,4 @@
-"""SQL over a run, by DuckDB: the views `stats`, `scalars`, `facts` and `findings`."""
+"""SQL over a run, by DuckDB: the views `stats`, `scalars`, `facts`, `ops` and `findings`."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ def _as_select(connection: duckdb.DuckDBPyConnection, sql: str) -> str:
     try:
         connection.extract_statements(subquery)
     except duckdb.ParserException:
-        raise TraindbgError("The query must be one SELECT over the views stats, scalars, facts and findings.") from None
+        raise TraindbgError("The query must be one SELECT over the views stats, scalars, facts, ops and findings.") from None
     return subquery
 
 

@@ -123,7 +123,7 @@ class Run:
         parts: Collection[Part] | None = None,
         columns: list[str] | None = None,
     ) -> pa.Table:
-        """Rows of `stats`, `scalars` or `facts`, by rank, attempt and execution order."""
+        """Rows of `stats`, `scalars`, `facts` or `ops`, by rank, attempt and execution order."""
         from traindbg.store.scan import concatenate, read_segment
 
         def read(path: Path, segment: Segment) -> pa.Table:

@@ -20,18 +20,21 @@ def _table(*columns: tuple[str, pa.DataType]) -> pa.Schema:
     )
 
 
+_OF_TENSORS = (
+    ("model", TEXT),
+    ("name", TEXT),
+    ("call", pa.int64()),
+    ("dtype", TEXT),
+    ("shape", SHAPE),
+    *((name, pa.int64()) for name in COUNT_COLUMNS),
+    *((name, pa.float64()) for name in VALUE_COLUMNS),
+    ("module", TEXT),
+    ("role", TEXT),
+)
+
 SCHEMAS: dict[str, pa.Schema] = {
-    "stats": _table(
-        ("model", TEXT),
-        ("name", TEXT),
-        ("call", pa.int64()),
-        ("dtype", TEXT),
-        ("shape", SHAPE),
-        *((name, pa.int64()) for name in COUNT_COLUMNS),
-        *((name, pa.float64()) for name in VALUE_COLUMNS),
-        ("module", TEXT),
-        ("role", TEXT),
-    ),
+    "stats": _table(*_OF_TENSORS),
+    "ops": _table(*_OF_TENSORS, ("op", TEXT), ("phase", TEXT), ("file", TEXT), ("line", pa.int64())),
     "scalars": _table(("name", TEXT), ("value", pa.float64())),
     "facts": _table(
         ("key", TEXT), ("model", TEXT), ("name", TEXT), ("call", pa.int64()), ("value", pa.float64()), ("text", TEXT)

@@ -14,6 +14,7 @@ import pyarrow as pa
 from traindbg.records import Rows
 from traindbg.store import arrays
 from traindbg.store.columns import fact_columns, scalar_columns, stats_columns
+from traindbg.store.op_rows import OpRows
 from traindbg.store.part import Segment
 from traindbg.store.segments import TableWriter
 
@@ -22,7 +23,7 @@ _COLUMNS_OF = {"stats": stats_columns, "scalars": scalar_columns, "facts": fact_
 
 class PartTables:
     def __init__(self, part: Path, rank: int, attempt: int) -> None:
-        self._writers = {table: TableWriter(part, table, rank, attempt) for table in _COLUMNS_OF}
+        self._writers = {table: TableWriter(part, table, rank, attempt) for table in (*_COLUMNS_OF, "ops")}
         # After a fold, the next free call number of each tensor in step 0.
         self._next_call: defaultdict[tuple[str | None, ...], Iterator[int]] = defaultdict(count)
         self._folded = False
@@ -39,6 +40,21 @@ class PartTables:
                     if joins_fold:
                         self._renumber_calls(columns[1])
                     self._writers[table].append(columns)
+
+    def append_ops(self, ops: OpRows) -> None:
+        if (columns := stats_columns([ops.rows])) is None:
+            return
+        names, phases, files, lines = zip(*ops.places, strict=True)
+        picks, numbers = np.arange(len(names)), np.array([line or 0 for line in lines], np.int64)
+        columns[1].update(
+            op=arrays.texts(names, picks),
+            phase=arrays.texts(phases, picks),
+            file=arrays.texts(files, picks),
+            line=arrays.numbers(numbers, numbers > 0),
+        )
+        if self._folded and ops.rows.step == 0:
+            self._renumber_calls(columns[1])
+        self._writers["ops"].append(columns)
 
     def fold_into_step_zero(self) -> None:
         self._folded = True

@@ -22,6 +22,7 @@ from traindbg.records import Finding, Gap, RowLabel, Rows, RunState
 from traindbg.store.documents import to_document
 from traindbg.store.files import reason_of, write_json
 from traindbg.store.liveness import LifeLock
+from traindbg.store.op_rows import OpRows
 from traindbg.store.part import FINDINGS_FILE, STATUS_FILE, PartStatus, create_part
 from traindbg.store.quiet_arrow import import_arrow
 
@@ -77,7 +78,7 @@ class RunWriter:
         self._findings: dict[str, Finding] = {}
         self._findings_on_disk: list[Finding] = []
         self._gaps: dict[tuple[str, str], Gap] = {}
-        self._queue: Endpoint[Rows | None] = self.endpoints.open("stats")
+        self._queue: Endpoint[Rows | OpRows | None] = self.endpoints.open("stats")
         self._documents: dict[str, tuple[Callable[[], object], str]] = {}
         self._chores: dict[Callable[[], object], str] = {}
         self._listeners: _Listeners = {}
@@ -159,6 +160,11 @@ class RunWriter:
         self._step = rows.step + rows.ends_step
         if rows.ends_step and self._step > self.steps:
             self.steps = self._step
+
+    def add_op_rows(self, ops: OpRows) -> None:
+        """Queue them for the table `ops`. No listener sees them."""
+        if self._is_open() and self._writes_rows and not self._queue.put(ops, 4 * ops.rows.values.nbytes):
+            self.add_gap(Gap("op statistics", ops.rows.step, "The disk fell behind, so some rows were dropped"))
 
     def add_finding(self, finding: Finding) -> None:
         """Record a finding under this rank. It replaces an earlier one with the same key."""
@@ -290,19 +296,23 @@ class RunWriter:
                 del self._chores[chore]
                 self.add_gap(Gap(part, self._step, f"Turned off after {reason_of(error)}"))
 
-    def _pass_on(self, queued: list[Rows | None]) -> None:
+    def _pass_on(self, queued: list[Rows | OpRows | None]) -> None:
         for is_fold, group in groupby(queued, lambda item: item is _FOLD):
-            rows = [item for item in group if item is not None]
-            step = 0 if is_fold else rows[0].step
+            items = list(group)
+            rows = [item for item in items if isinstance(item, Rows)]
+            step = 0 if is_fold else rows[0].step if rows else self._step
             try:
                 if self._tables is not None and self._writes_rows:
                     if is_fold:
                         self._tables.fold_into_step_zero()
                     else:
                         self._tables.append(rows)
+                    for ops in (item for item in items if isinstance(item, OpRows)):
+                        self._tables.append_ops(ops)
             except Exception as error:
                 self._stop_writing_rows(error, step)
-            self._tell(self._listeners, methodcaller("restart") if is_fold else methodcaller("feed", rows), step)
+            if is_fold or rows:
+                self._tell(self._listeners, methodcaller("restart") if is_fold else methodcaller("feed", rows), step)
 
     def _tell(self, listeners: _Listeners, tell: Callable[[Listener], object], step: int) -> None:
         for listener, part in list(listeners.values()):
