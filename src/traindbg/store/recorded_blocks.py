@@ -29,7 +29,7 @@ class RecordedBlocks:
 
     def map(self, use: Callable[[Block], Result]) -> list[Result]:
         """Apply `use` to each block. Its result is dropped if the file turns out to be damaged or replaced."""
-        return self._map_files("stats", lambda columns: use(self._block(columns)))
+        return self._map_files("stats", lambda columns: use(self.block(columns)))
 
     def facts(self, key: str) -> list[Fact]:
         """For keys with few facts."""
@@ -49,7 +49,7 @@ class RecordedBlocks:
 
         return self._run.map_segments(table, read, parts=[self._part])
 
-    def _block(self, columns: Columns) -> Block:
+    def block(self, columns: Columns) -> Block:
         numbers = self._numbers(columns)
         present = np.flatnonzero(np.bincount(numbers)).tolist()
         if any(number not in self._tensors.names for number in present):
