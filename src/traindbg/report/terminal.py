@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from traindbg.records import Finding, RunState
 from traindbg.report.finding_text import SEVERITY_STYLES, position, whereabouts
@@ -36,6 +37,11 @@ def print_alert(finding: Finding) -> None:
 
 def print_notice(sentence: str) -> None:
     _print(lambda _: [[("traindbg: ", "bold"), (sentence, "")]])
+
+
+def print_pause(place: str, cause: str | None, folder: Path) -> None:
+    sentence = f"Paused {place}" + (f": {cause}" if cause else ".")
+    _print(lambda _: [[("traindbg: ", "bold"), (sentence, "")], next_command("attach", folder)])
 
 
 def _job_end_lines(writer: RunWriter, state: RunState, screen: Screen) -> list[Line]:
