@@ -12,6 +12,7 @@ from traindbg.capture.by_hand import HandUpdates
 from traindbg.capture.clock import Clock
 from traindbg.capture.context import GATE, MODULE_STATISTICS, TAPE, Context
 from traindbg.capture.cuda_graphs import CudaGraphs
+from traindbg.capture.dumps.dumps import Dumps
 from traindbg.capture.flow import Flow
 from traindbg.capture.gradient_tools import GradientTools
 from traindbg.capture.judge import Judge
@@ -73,21 +74,26 @@ class Attachment:
         judge.verdicts.strays = lambda: optimizers.strays() | by_hand.strays()
         scope.mode = outside_ops = OutsideOps(context, judge, by_hand, probes)
         modules = ModuleCalls(context, by_hand, probes, judge.call_raised)
+        passes, watches = BackwardPasses(context, judge, by_hand, probes), Watches(context, judge)
+        dumps = Dumps(context, passes, watches)
+        judge.verdicts.save_recent = dumps.recorder.save
 
         with ExitStack() as cleanup:
             cleanup.callback(scope.close)
             for hooks in (
+                dumps.ops,
                 modules,
                 Flow(context),  # Before any listener that may pause the job.
                 outside_ops,
                 OpaqueCalls(context),
-                passes := BackwardPasses(context, judge, by_hand, probes),
+                passes,
                 GradientTools(context, judge, probes),
                 optimizers,
                 loaders := Loaders(context, probes),
                 Training(context, lineage, loaders, passes),
                 Parallelism(context),
-                Watches(context, judge),
+                dumps,
+                watches,
                 CudaGraphs(context),
             ):
                 hooks.install(cleanup)

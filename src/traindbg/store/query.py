@@ -97,7 +97,8 @@ def _as_select(connection: duckdb.DuckDBPyConnection, sql: str) -> str:
     try:
         connection.extract_statements(subquery)
     except duckdb.ParserException:
-        raise TraindbgError("The query must be one SELECT over the views stats, scalars, facts, ops and findings.") from None
+        views = ", ".join(SCHEMAS)
+        raise TraindbgError(f"The query must be one SELECT over the views {views} and findings.") from None
     return subquery
 
 

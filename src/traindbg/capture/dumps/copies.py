@@ -1,0 +1,58 @@
+"""Copies of any kind of tensor, which the job can no longer change.
+
+All of it runs torch ops, so call it under `torch_internals.isolated`.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from traindbg import torch_internals as internals
+from traindbg.kernels import streams
+from traindbg.kernels.contents import UnreadableError, contents_of
+from traindbg.store.dumps_writer import Content
+
+MAX_DENSE_BYTES = 1 << 30  # Of a sparse tensor, which is saved with its zeros.
+
+
+def dense_parts(tensor: Tensor) -> dict[str, Tensor]:
+    """The strided tensors that hold its values, by what follows its name. Raises `UnreadableError` with the reason."""
+    tensor = internals.local_shard(tensor)
+    try:
+        pieces = contents_of(tensor).pieces
+    except UnreadableError:
+        raise UnreadableError(_why_unreadable(tensor)) from None
+    if tensor.is_nested:
+        return {f"[{number}]": piece.tensor.detach() for number, piece in enumerate(pieces)}
+    if tensor.layout is torch.strided:
+        return {"": tensor.detach()}
+    if tensor.numel() * tensor.itemsize > MAX_DENSE_BYTES:
+        raise UnreadableError(f"it is sparse, and would take over {MAX_DENSE_BYTES >> 30} GiB with its zeros")
+    return {"": tensor.detach().cpu().to_dense()}
+
+
+def _why_unreadable(tensor: Tensor) -> str:
+    if type(tensor) not in (Tensor, torch.nn.Parameter):
+        return f"it is a {type(tensor).__name__}, whose values only its own code can read"
+    return "it is quantized" if tensor.is_quantized else "it has no values in memory"
+
+
+def host_copy(values: Tensor, *, pinned: bool = False) -> Tensor:
+    """Row-major. With `pinned` nothing waits, and the copy is whole only once the device's stream has got there."""
+    copy = streams.pinned_like(values) if pinned else torch.empty(values.shape, dtype=values.dtype, device="cpu")
+    return copy.copy_(values, non_blocking=pinned)
+
+
+def content_of(copy: Tensor) -> Content:
+    data = copy.view(-1).view(torch.uint8).numpy().data if copy.numel() else memoryview(b"")
+    return Content(str(copy.dtype).removeprefix("torch."), tuple(copy.shape), data)
+
+
+def snapshot(tensor: Tensor) -> Tensor | None:
+    """A copy on the same device. None if there are no values to copy."""
+    try:
+        contents_of(tensor)
+    except UnreadableError:
+        return None
+    return internals.local_shard(tensor).detach().clone()
