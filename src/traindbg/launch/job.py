@@ -63,7 +63,7 @@ class Job:
             is_first_process=not self._is_child,
             on_part=self._expect_termination,
         )
-        self._lineage = Recorder(self._writer, AfterImport)
+        self._lineage = Recorder(self._writer)
         self._torch_hook = AfterImport("torch", self._attach)
         self._attachment: Attachment | None = None
         self._pid = os.getpid()

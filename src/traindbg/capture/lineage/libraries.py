@@ -30,19 +30,21 @@ _LIGHTNING_SETTINGS = ("accumulate_grad_batches", "gradient_clip_val", "precisio
 class Libraries:
     def __init__(self, notes: Notes, cleanup: ExitStack, guard: Guard) -> None:
         self._notes, self._cleanup, self._guard = notes, cleanup, guard
-
-    def patchers(self) -> dict[str, Callable[[ModuleType], None]]:
-        """By the module that each needs. One raises `AttributeError` or `KeyError` while that is half imported."""
-        found = {
+        self._waiting: dict[str, Callable[[ModuleType], None]] = {
             "argparse": self._patch_argparse,
             "safetensors": self._patch_safe_open,
             "safetensors.torch": self._patch_save_file,
             "transformers.trainer_callback": self._patch_trainer,
         }
         for package in ("lightning.pytorch", "pytorch_lightning"):
-            found[f"{package}.strategies.strategy"] = self._patch_strategy
-            found[f"{package}.trainer.trainer"] = self._patch_lightning_trainer
-        return found
+            self._waiting[f"{package}.strategies.strategy"] = self._patch_strategy
+            self._waiting[f"{package}.trainer.trainer"] = self._patch_lightning_trainer
+
+    def patch_imported(self) -> None:
+        for name in [name for name in self._waiting if sys.modules.get(name) is not None]:
+            with suppress(AttributeError, KeyError):  # Half imported: it may be what is importing torch.
+                self._waiting[name](sys.modules[name])
+                del self._waiting[name]
 
     def find_earlier_arguments(self) -> None:
         """For a job that parsed them before we came, or that was handed them by the process that started it."""

@@ -8,9 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import partial
-from types import ModuleType
-from typing import Any, Protocol
+from typing import Any
 
 from traindbg.capture.lineage.git import GitQuestion, repository_of
 from traindbg.capture.lineage.libraries import Libraries
@@ -28,23 +26,17 @@ LINEAGE = "the lineage"
 SECONDS_FOR_GIT = 1.0  # At the job's end.
 
 
-class ImportHook(Protocol):
-    def install(self) -> None: ...
-    def remove(self) -> None: ...
-
-
 class Recorder:
     """Nothing here raises."""
 
-    def __init__(self, writer: RunWriter, after_import: Callable[[str, Callable[[], None]], ImportHook]) -> None:
+    def __init__(self, writer: RunWriter) -> None:
         self.notes = Notes()
         self.is_compiling: Callable[[], bool] = bool
-        self._writer, self._after_import = writer, after_import
+        self._writer = writer
         self._pid = os.getpid()
         self._is_listening = False
         self._cleanup = ExitStack()
         self._libraries = Libraries(self.notes, self._cleanup, self._guarded)
-        self._half_imported: dict[str, Callable[[ModuleType], None]] = {}
         self._folder = ""
         self._question: GitQuestion | None = None
         self._has_asked = False
@@ -61,6 +53,10 @@ class Recorder:
     def start(self, *, asks_git: bool) -> None:
         self._is_listening = True
         self._guarded(self._start)(asks_git)
+
+    def follow_libraries(self) -> None:
+        """For each moment at which one may be about to act."""
+        self._guarded(self._libraries.patch_imported)()
 
     def training_began(self) -> None:
         self._guarded(self._catch_up)()
@@ -103,23 +99,12 @@ class Recorder:
         self._writer.listen(self, LINEAGE)
         self._writer.before_each_write(self._write, LINEAGE)
         logging.receiver = self._guarded(self.notes.log)
-        for name, patcher in self._libraries.patchers().items():
-            hook = self._after_import(name, partial(self._guarded(self._patch), name, patcher))
-            self._cleanup.callback(hook.remove)
-            hook.install()
+        self._libraries.patch_imported()
         self._folder = _project_folder()
         if asks_git:
             self._ask_git()
 
-    def _patch(self, name: str, patcher: Callable[[ModuleType], None]) -> None:
-        try:
-            patcher(sys.modules[name])
-        except (AttributeError, KeyError):  # It is what imports torch, and so starts this process's job.
-            self._half_imported[name] = patcher
-
     def _catch_up(self) -> None:
-        for name in list(self._half_imported):
-            self._patch(name, self._half_imported.pop(name))
         self._libraries.find_earlier_arguments()
         if self._writer.rank == 0:
             self._ask_git()

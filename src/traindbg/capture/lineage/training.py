@@ -5,8 +5,9 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -60,6 +61,9 @@ class Training:
         self._recorder.is_compiling = torch.compiler.is_dynamo_compiling
         internals.never_compiled(log, nor_its_callees=True)
         look = guarded(self._look)
+        with suppress(ImportError):
+            import_module("safetensors.torch")  # Weights may be loaded before any other sign of life.
+        self._recorder.follow_libraries()
 
         def step_ended() -> None:
             if clock.step >= self._next_look:
@@ -70,6 +74,7 @@ class Training:
 
             def on_return(result: Any, /, *args: Any, **kwargs: Any) -> None:
                 if not (torch.compiler.is_dynamo_compiling() or self._context.scope.closed):
+                    self._recorder.follow_libraries()
                     tell(args[0], result)
 
             wrap = after(internals.never_compiled(on_return, nor_its_callees=True))
@@ -144,6 +149,7 @@ class Training:
             notes.seed = seed if seed != self._first_seed or seed < _LARGEST_CHOSEN_SEED else None
             self._note_devices()
             self._recorder.training_began()
+        self._recorder.follow_libraries()
         self._next_look = clock.step + max(1, min(clock.step, _LONGEST_PAUSE))
         self._note_models()
         for optimizer, suffix in clock.optimizers():
