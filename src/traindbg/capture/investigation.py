@@ -18,7 +18,7 @@ from traindbg.replay.blame import Cause, explain, non_finite_finding, reproduce
 from traindbg.replay.calls import Held, Pass, calls_of
 from traindbg.replay.frames import Place
 from traindbg.replay.player import Outcome, Script
-from traindbg.replay.wording import kinds, share
+from traindbg.wording import kinds, share
 
 # All replays of one fault together. Other ranks may be waiting for a job that goes on.
 SECONDS_IF_HALTING = 600.0

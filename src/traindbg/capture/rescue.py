@@ -57,6 +57,11 @@ class Rescue:
         if model.norms:
             self._statistics[model] = _NormStatistics.of(model)
 
+    def earlier_statistics(self, model: Model) -> dict[str, Tensor]:
+        """Batch norm's running statistics from before the model's latest training step."""
+        statistics = self._statistics.get(model)
+        return statistics.by_name() if statistics else {}
+
     def save_batch(self, data: dict[str, Tensor]) -> dict[str, str]:
         return {"batch": self._save("batch", data)} if data else {}
 
@@ -87,8 +92,7 @@ class Rescue:
             for key, tensor in (*tables[internals.PARAMETERS].items(), *tables[internals.BUFFERS].items()):
                 if tensor is not None and key not in tables.get(internals.UNSAVED_BUFFERS, ()):
                     state[f"{path}.{key}".lstrip(".")] = tensor
-        statistics = self._statistics.get(model)
-        earlier = statistics.by_name() if statistics else {}
+        earlier = self.earlier_statistics(model)
         return {name: earlier[name].to(tensor.dtype) if name in earlier else tensor for name, tensor in state.items()}
 
     def _save(self, name: str, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> str:

@@ -15,7 +15,8 @@ from traindbg.records import Operand
 from traindbg.replay.blame import Cause, non_finite_finding
 from traindbg.replay.events import non_finite
 from traindbg.replay.frames import Place
-from traindbg.replay.wording import dtype_name, kinds, number, share
+from traindbg.replay.wording import dtype_name
+from traindbg.wording import kinds, number, share
 
 _GENERAL = "Lower the learning rate, and check its schedule and the optimizer's other settings."
 

@@ -6,19 +6,24 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from traindbg.conditions.formulas import Error, OwnConditionError
+from traindbg.conditions.from_dumps import DumpMeasurer
 from traindbg.conditions.hits import hit_documents
-from traindbg.conditions.judging import Hits, Judge
-from traindbg.conditions.measurements import OPERATOR_OVERFLOW, measurement_for
+from traindbg.conditions.judging import Coverage, Hits, Judge
+from traindbg.conditions.measurements import OPERATOR_OVERFLOW, RangeShare, measurement_for
 from traindbg.conditions.selection import ACTIVATION_FACT, Activations, unmatched
 from traindbg.conditions.tally import Tally
 from traindbg.conditions.watches import Watch, parse_watches, tuning_of
 from traindbg.errors import TraindbgError
 from traindbg.near_names import either
 from traindbg.records import Finding
-from traindbg.store.blocks import Tensors
+from traindbg.store.blocks import Block, Tensors
 from traindbg.store.reader import Part, Run
 from traindbg.store.recorded_blocks import RecordedBlocks
+
+Row = tuple[int, int, str | None, str, int]  # Rank, step, model, name and call.
 
 
 @dataclass
@@ -62,12 +67,22 @@ class Recheck:
         ]
 
 
-def recheck(run: Run, texts: Sequence[str]) -> Recheck:
-    """Raises `TraindbgError` for a watch that the record can tell nothing about."""
+def recheck(run: Run, texts: Sequence[str], only: Collection[Row] | None = None) -> Recheck:
+    """Raises `TraindbgError` for a watch that the record can tell nothing about.
+
+    With `only`, a condition is held against just those rows, whatever kind of tensor it is meant for.
+    """
     watches, tuning = parse_watches(texts), tuning_of(texts)
+    if only is not None:
+        if tuning:
+            raise TraindbgError(f"{next(iter(tuning))} is a diagnosis: it covers the whole job, not chosen tensors.")
+        watches = [
+            each if each.is_recommended else replace(each, condition=replace(each.condition, target="tensor"))
+            for each in watches
+        ]
     result, activations = Recheck(), Activations()
     for part in run.parts if watches else ():
-        result.outcomes += _judge_part(run, part, watches, result.tensors, activations)
+        result.outcomes += _judge_part(run, part, watches, result.tensors, activations, only)
     missed = unmatched(watches, result.tensors.names.values(), activations)
     for text in dict.fromkeys(watch.text for watch in watches):
         _refuse_if_untold(text, [each.tally for each in result.outcomes if each.tally.watch.text == text], missed, run)
@@ -82,7 +97,12 @@ def recheck(run: Run, texts: Sequence[str]) -> Recheck:
 
 
 def _judge_part(
-    run: Run, part: Part, watches: Sequence[Watch], tensors: Tensors, activations: Activations
+    run: Run,
+    part: Part,
+    watches: Sequence[Watch],
+    tensors: Tensors,
+    activations: Activations,
+    only: Collection[Row] | None,
 ) -> list[Outcome]:
     blocks = RecordedBlocks(run, part, tensors)
     if any(watch.condition.target == "activation" for watch in watches):
@@ -90,8 +110,19 @@ def _judge_part(
     # A recommended watch that no chip of this run supports is passed over, as it is in a live job.
     usable = [each for each in watches if not each.is_recommended or _has_evidence(each, blocks)]
     judges = [Judge(watch, tensors, activations) for watch in usable]
+    measurer = DumpMeasurer(run, part, usable, tensors, activations)
+    chosen = {
+        (step, tensors.number(model, name), call)
+        for rank, step, model, name, call in only or ()
+        if rank == part.status.rank
+    }
+
+    def judge_block(block: Block) -> list[tuple[Hits | None, Coverage]]:
+        block = measurer.completed(block if only is None else _narrowed(block, chosen))
+        return [judge.judge(block) for judge in judges]
+
     try:
-        by_block = blocks.map(lambda block: [judge.judge(block) for judge in judges])
+        by_block = blocks.map(judge_block)
     except OwnConditionError as error:
         raise TraindbgError(f"The condition {error.condition} failed: {error}") from error
     outcomes = [Outcome(part.status.rank, Tally(watch, tensors), []) for watch in usable]
@@ -100,6 +131,16 @@ def _judge_part(
             outcome.tally.add(hits, coverage)
             outcome.hits += [] if hits is None else [hits]
     return outcomes
+
+
+def _narrowed(block: Block, chosen: Collection[tuple[int, int, int]]) -> Block:
+    """`chosen` holds steps, tensors' numbers and calls."""
+    columns = block.column("step"), block.tensors, block.column("call")
+    near = np.isin(columns[0], [place[0] for place in chosen]) & np.isin(columns[1], [place[1] for place in chosen])
+    rows = np.flatnonzero(near)
+    places = zip(*(column[rows].tolist() for column in columns), strict=True)
+    rows = rows[np.array([place in chosen for place in places], bool)]
+    return Block(block.tensors[rows], lambda name: block.column(name)[rows], block.measured)
 
 
 def _has_evidence(watch: Watch, blocks: RecordedBlocks) -> bool:
@@ -130,9 +171,15 @@ def _add_caveats(result: Recheck, outcome: Outcome, *, name_rank: bool) -> None:
 
 
 def _remedy(watch: Watch) -> str:
-    if measurement_for(watch) is None:
+    if watch.condition.flag == OPERATOR_OVERFLOW:
         return "It has no evidence on single ops. Try tensor_overflow."
-    return f"That is measured only while a watch asks for it, so record the job with --watch '{watch.text}'."
+    if measurement_for(watch) is None:
+        return "Its files do not hold that statistic."
+    dumps = "those tensors" if isinstance(measurement_for(watch), RangeShare) else "those tensors in consecutive steps"
+    return (
+        f"That is measured only while a watch asks for it, so record the job with --watch '{watch.text}', "
+        f"or dump {dumps}."
+    )
 
 
 def _diagnose(run: Run, part: Part, tuning: dict[str, dict[str, float]]) -> list[Finding]:

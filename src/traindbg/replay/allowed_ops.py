@@ -74,7 +74,7 @@ def check_arguments(op: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
         rank = max(map(len, shapes), default=0)
         size = math.prod(map(max, zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in shapes), strict=True)))
     elif packet == "_ctc_loss":  # It has no kernel for the meta device.
-        size = math.prod(named["log_probs"].shape[:2]) * (2 * named["targets"].shape[-1] + 1)
+        size = math.prod(named["log_probs"].shape[:2]) * (2 * int(max(named["target_lengths"])) + 1)
     else:
         args, kwargs = swap_leaves((args, kwargs), (Tensor, torch.device), _on_meta)
         size = sum(result.numel() for result in tensors_in(op(*args, **kwargs)))

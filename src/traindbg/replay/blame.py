@@ -15,9 +15,7 @@ from traindbg.replay.events import Event, Evidence, Where, non_finite
 from traindbg.replay.frames import Place, Site, source_of
 from traindbg.replay.player import Outcome, Script, play
 from traindbg.replay.samples import Samples, find_samples
-
-MAX_HOPS = 8
-_MAX_OPERANDS = 4
+from traindbg.wording import MAX_OPERANDS, kinds, shortened
 
 
 @dataclass(frozen=True)
@@ -178,14 +176,14 @@ def _earlier_cause(event: Event) -> str | None:
         return wording.given(origin).message
     site = origin.where.place.site
     line = f" on line {site.line}" if site else ""
-    gave = wording.kinds(origin.stats)
+    gave = kinds(origin.stats)
     return f"In the forward pass, {origin.where.op}{line} returned {gave}, which never reached the loss."
 
 
 def _operands(evidence: Evidence | None) -> list[Operand]:
     if evidence is None:
         return []
-    inputs = evidence.inputs[:_MAX_OPERANDS]
+    inputs = evidence.inputs[:MAX_OPERANDS]
     labelled = [(f"input {number}" if len(inputs) > 1 else "input", tensor) for number, tensor in enumerate(inputs)]
     result = next((output for output in evidence.outputs if non_finite(measure(output))), evidence.outputs[0])
     return [
@@ -205,5 +203,4 @@ def _hops(trail: Sequence[Event]) -> list[Hop]:
         hop = Hop(_shown_name(where, is_forward=event.derivative_of is None), *key)
         if hop.op not in ("accumulate_grad", ""):
             hops.setdefault(key, hop)
-    path = list(hops.values())
-    return path if len(path) <= MAX_HOPS else [*path[: MAX_HOPS // 2], Hop("..."), *path[1 - MAX_HOPS // 2 :]]
+    return shortened(list(hops.values()))

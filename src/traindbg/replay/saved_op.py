@@ -16,9 +16,10 @@ from traindbg.replay.rerun import Rerun, draws_from, rerun
 from traindbg.replay.retrial import InFloat64, Retrial
 from traindbg.replay.standalone import write_script
 from traindbg.replay.unpacking import SavedCall, SavedOp, unpack
-from traindbg.replay.wording import dtype_name, kinds, share
+from traindbg.replay.wording import dtype_name
 from traindbg.store.reader import Run
 from traindbg.tensors.saved import saved_file
+from traindbg.wording import kinds, share
 
 
 def retry_saved_op(run: Run, finding: Finding, *, float64: bool, script: Path | None) -> Retrial:

@@ -69,7 +69,7 @@ class _Writer:
                 f'saved = load_file(Path(__file__).with_suffix("{_SUFFIX}"))',
                 *self._lines,
                 "for result in results:",
-                '    print(f"{result.isnan().sum()} nan and {result.isinf().sum()} inf in {result.numel()} elements")\n',
+                '    print(f"{result.isnan().sum()} nan and {result.isinf().sum()} inf among {result.numel()}")\n',
             ]
         )
 

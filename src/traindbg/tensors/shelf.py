@@ -57,12 +57,12 @@ class Shelf:
         return entry_document(dumped) | document
 
     def why_empty(self) -> str:
-        reasons = [gap.reason for gap in self._run.gaps if "dump" in gap.part]
-        reasons += [finding.message for finding in self._run.findings if "dump" in finding.kind]
+        lost = [f"{gap.reason.rstrip('.')}." for gap in self._run.gaps if "dump" in gap.part]
+        told = [finding.message for finding in self._run.findings if finding.kind == "dump_unmatched"]
+        if told:
+            return " ".join([*dict.fromkeys(told), *lost])
         so_far = " so far" if self._run.state == "running" else ""
-        return " ".join(
-            [f"Nothing was dumped in this run{so_far}.", *(f"{each.rstrip('.')}." for each in reasons), _HOW]
-        )
+        return " ".join([f"Nothing was dumped in this run{so_far}.", *(lost or [_HOW])])
 
 
 def entry_document(dumped: Dumped) -> dict[str, Any]:
