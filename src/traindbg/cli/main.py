@@ -12,7 +12,7 @@ from typing import NoReturn
 from traindbg.cli import run
 from traindbg.errors import TraindbgError
 
-COMMANDS = ("run", "report", "sql", "check", "conditions")
+COMMANDS = tuple("run report ui attach ctl tensor replay diff runs export check sql conditions config".split())
 USAGE_STATUS = 2
 CLOSED_PIPE_STATUS = 141  # What a shell shows for a program that SIGPIPE ended.
 
@@ -62,6 +62,8 @@ def _parse(words: list[str]) -> argparse.Namespace:
     # Only the chosen command is imported: whatever `run` loads stays in the job's process.
     for name in [chosen] if chosen else COMMANDS:
         importlib.import_module(f"traindbg.cli.{name}").register(commands)
+    if chosen == "runs":
+        words = importlib.import_module("traindbg.cli.runs").join_sort_keys(words)
     if chosen != "run":
         return parser.parse_args(words)
     options, target = run.split_at_target(words[1:])

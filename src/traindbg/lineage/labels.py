@@ -1,0 +1,84 @@
+"""A run's tags and remark. They are kept in its folder, or for another tool's in the user's data folder."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from traindbg.errors import TraindbgError
+from traindbg.formats.opening import is_run
+from traindbg.lineage.places import place_for
+from traindbg.store.documents import from_document, to_document
+from traindbg.store.files import reason_of, write_json
+from traindbg.store.folder import RUN_FILE
+
+LABELS_FILE = "labels.json"
+MAX_TAGS, MAX_TAG_LENGTH, MAX_REMARK_LENGTH = 64, 64, 1000
+_MAX_FILE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Labels:
+    tags: list[str] = field(default_factory=list)
+    remark: str = ""
+
+
+def read_labels(folder: Path) -> Labels:
+    file = _file_of(folder)
+    try:
+        if not file.is_file():
+            return Labels()
+        with file.open("rb") as stream:
+            return from_document(Labels, json.loads(stream.read(_MAX_FILE_BYTES)))
+    except OSError as error:
+        raise TraindbgError(f"Cannot read {file}: {reason_of(error)}.") from error
+    except (ValueError, RecursionError) as error:
+        raise TraindbgError(f"{file} is cut short or damaged.") from error
+
+
+def change_labels(
+    folder: Path, *, add: Sequence[str] = (), remove: Sequence[str] = (), remark: str | None = None
+) -> Labels:
+    """What is not named stays. An empty remark takes the remark away."""
+    if not is_run(folder):
+        raise TraindbgError(f"{folder} is not a run. Tags and remarks are set on one run at a time.")
+    added, removed = [tag.strip() for tag in add], {tag.strip().casefold() for tag in remove}
+    for tag in added:
+        if not (0 < len(tag) <= MAX_TAG_LENGTH and tag.isprintable() and "," not in tag):
+            raise TraindbgError(f"A tag is 1 to {MAX_TAG_LENGTH} printable characters with no comma, not {tag[:80]!r}.")
+    if remark is not None and len(remark) > MAX_REMARK_LENGTH:
+        raise TraindbgError(f"A remark has at most {MAX_REMARK_LENGTH:,} characters, and this has {len(remark):,}.")
+    file = _file_of(folder)
+    try:
+        with _locked(file.parent):
+            before = read_labels(folder)
+            tags = {tag.casefold(): tag for tag in (*before.tags, *added) if tag.casefold() not in removed}
+            if len(tags) > MAX_TAGS:
+                raise TraindbgError(f"A run has at most {MAX_TAGS} tags.")
+            labels = Labels(list(tags.values()), before.remark if remark is None else remark.strip())
+            write_json(file, to_document(labels))
+    except OSError as error:
+        raise TraindbgError(f"Cannot write {file}: {reason_of(error)}.") from error
+    return labels
+
+
+def _file_of(folder: Path) -> Path:
+    return folder / LABELS_FILE if (folder / RUN_FILE).is_file() else place_for("data", "labels", folder)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """So that two changes at once are both kept."""
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)

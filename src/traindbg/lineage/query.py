@@ -1,0 +1,73 @@
+"""Filters, sorts and pages a listing."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from traindbg.errors import TraindbgError
+from traindbg.lineage.entries import Entry
+from traindbg.lineage.fields import Row, custom_fields, fields_of, resolve, row_of
+from traindbg.lineage.filters import document_filters, is_number, parse_filters
+
+MAX_LIMIT, MAX_OFFSET = 100, 100_000
+DEFAULT_LIMIT = 10  # When there is an offset.
+
+
+@dataclass(frozen=True)
+class Selection:
+    entries: list[Entry]  # Of the page.
+    rows: list[Row]  # The same runs.
+    count: int  # Before paging.
+    known: list[str]  # The fields of all runs, chosen or not.
+    customized: dict[str, dict[str, Any]]
+    named: list[str]  # The fields that were filtered or sorted by.
+
+    def document(self) -> dict[str, Any]:
+        return {"runs": self.entries, "count": self.count, "customized": self.customized}
+
+
+def select(
+    entries: Sequence[Entry],
+    where: Sequence[str | Mapping[str, Any]] = (),
+    sort: Sequence[str] = (),
+    limit: int | None = None,
+    offset: int | None = None,
+) -> Selection:
+    """All of `where` must hold. A key of `sort` descends if it starts with `-`. `offset` counts pages."""
+    if limit is not None and not 1 <= limit <= MAX_LIMIT:
+        raise TraindbgError(f"The limit must be from 1 to {MAX_LIMIT}, not {limit}.")
+    if offset is not None and not 0 <= offset <= MAX_OFFSET:
+        raise TraindbgError(f"The offset is a page's number, from 0 to {MAX_OFFSET:,}, not {offset}.")
+    rows = list(map(row_of, entries))
+    known = fields_of(rows)
+    filters = [
+        each
+        for given in where
+        for each in (parse_filters(given, known) if isinstance(given, str) else document_filters(given, known))
+    ]
+    keys = [key.strip() for given in sort for key in given.split(",")]
+    order = [(resolve(key.removeprefix("-").removeprefix("+"), known), key.startswith("-")) for key in keys]
+    chosen = [pair for pair in zip(entries, rows, strict=True) if all(each.accepts(pair[1]) for each in filters)]
+    for field, descends in reversed(order):
+        chosen.sort(key=partial(_sort_key, field), reverse=descends)
+    count = len(chosen)
+    if limit is not None or offset is not None:
+        size = limit or DEFAULT_LIMIT
+        chosen = chosen[(offset or 0) * size :][:size]
+    named = [each.field for each in filters] + [field for field, _ in order]
+    page, page_rows = [entry for entry, _ in chosen], [row for _, row in chosen]
+    return Selection(page, page_rows, count, known, custom_fields(rows), named)
+
+
+def _sort_key(field: str, pair: tuple[Entry, Row]) -> tuple[str, Any]:
+    """Null is lowest, and types go by their names. NaN is above every number, as a diverged loss is."""
+    value = pair[1].get(field)
+    if value is None or value == []:
+        return "", 0
+    if is_number(value):
+        return ("float", value) if value == value else ("float nan", 0)
+    return type(value).__name__, value if isinstance(value, str | bool) else json.dumps(value)
