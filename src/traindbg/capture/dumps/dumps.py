@@ -31,7 +31,7 @@ class Dumps:
         self._chosen = chosen = ChosenModules(context, properties, timeline, saver, disk)
         self.watches = DumpingWatches(context, watches, timeline, saver, chosen)
         watches.set_dumping = self.watches.set
-        self.ops = Ops(context, properties, timeline, saver)
+        self.ops = Ops(context, properties, timeline, saver, chosen.census)
         self.recorder = FlightRecorder(context)
         self._record_batch = context.scope.guarded(RECENT, self.recorder.record)
         for flush in (self.watches.flush, self.ops.flush, saver.flush):
@@ -57,7 +57,7 @@ class Dumps:
     def _backward_begins(self, backward: Pass, roots: Sequence[Tensor]) -> None:
         self._saver.loss_scale = self._passes.scale
         self._record_batch(backward)
-        if self._timeline.is_running:
+        if self._timeline.is_running and self._timeline.is_early:  # This pass may have ended that.
             self._timeline.catch_up()
 
     def _follow_selection(self) -> None:
@@ -74,4 +74,4 @@ class Dumps:
         self._timeline.finish()
         context = self._context
         if self.properties.options.enabled and not self._disk.is_stopped and context.writer.ensure_part(trains=False):
-            self._chosen.census.explain(saved_ops=self.ops.has_dumped_outside)
+            self._chosen.census.explain()

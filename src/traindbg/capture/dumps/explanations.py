@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from traindbg.report.terminal import print_notice
 from traindbg.report.words import counted, listed
 from traindbg.settings.dump_properties import ALL_MODELS, ANY_MODEL, DumpProperties
 from traindbg.settings.second_names import second_name
-from traindbg.settings.steps import covers, steps_text
+from traindbg.settings.steps import steps_text
 from traindbg.store.dumps_writer import Entry
 
 _KIND = "dump_unmatched"
@@ -63,12 +64,12 @@ class Census:
             if not any(self._met.values()) and (reasons := " ".join(self._unmatched_layers())):
                 print_notice(f"Nothing has been dumped so far. {reasons}")
 
-    def explain(self, *, saved_ops: bool) -> None:
+    def explain(self) -> None:
         """As the job ends."""
         options, writer = self._properties.options, self._context.writer
         self._count_models()
         self._note_step()
-        is_empty = not (self._steps or saved_ops)
+        is_empty = not self._steps
         layers = list(self._unmatched_layers()) if self._met else []
         remarks = [] if is_empty and layers else [*self._unmatched_steps(options), *self._hidden_by_compiling()]
         if is_empty or layers:
@@ -97,7 +98,8 @@ class Census:
 
     def _unmatched_steps(self, options: DumpOptions) -> Iterator[str]:
         end = self._context.clock.step
-        idle = [each for each in options.steps if not any(covers((each,), step) for step in self._steps)]
+        saved = sorted(self._steps)
+        idle = [each for each in options.steps if bisect_left(saved, each[0]) == bisect_right(saved, each[1])]
         if late := tuple(each for each in idle if each[0] >= end):
             yield f"The job ended after {counted(end, 'step')}, counted from 0, and so before step {steps_text(late)}."
         if passed := tuple(each for each in idle if each[0] < end):

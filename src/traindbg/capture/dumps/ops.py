@@ -10,6 +10,7 @@ from torch import Tensor
 
 from traindbg import torch_internals as internals
 from traindbg.capture.context import Context
+from traindbg.capture.dumps.explanations import Census
 from traindbg.capture.dumps.op_mode import Op, OpMode
 from traindbg.capture.dumps.overflows import Overflows
 from traindbg.capture.dumps.saver import Saver
@@ -27,11 +28,13 @@ from traindbg.store.op_rows import OpPlace, OpRows
 
 
 class Ops:
-    def __init__(self, context: Context, properties: DumpProperties, timeline: Timeline, saver: Saver) -> None:
+    def __init__(
+        self, context: Context, properties: DumpProperties, timeline: Timeline, saver: Saver, census: Census
+    ) -> None:
         options = properties.options
         self.is_used = bool(options.debug_mode or options.op_statistics or options.outside_ops)
         self.is_on = self.looks_into_models = self.needs_inputs = False
-        self.has_dumped_outside = False
+        self._census = census
         self._context, self._properties, self._timeline, self._saver = context, properties, timeline, saver
         self._mode: OpMode | None = None
         self._overflows = Overflows(context, options.debug_mode) if options.debug_mode else None
@@ -68,7 +71,6 @@ class Ops:
             self._dump(op, call, "input", dict(enumerate(operands)), every_step)
             self._dump(op, call, "output", op.results, every_step)
         elif self._dumps_outside and op.model is None and op.phase == "forward":
-            self.has_dumped_outside = True
             mode, wants = self._properties.options.mode, self._properties.wants_step
             self._dump(op, call, "input", {} if mode == "output" else dict(enumerate(op.inputs)), wants)
             self._dump(op, call, "output", {} if mode == "input" else op.results, wants)
@@ -81,7 +83,10 @@ class Ops:
 
     def _dump(self, op: Op, call: int, role: Role, tensors: dict[int, Tensor], wants: WantsStep) -> None:
         for number, tensor in list(tensors.items())[:MAX_TENSORS_PER_CALL]:
-            self._saver.save(self._timeline.entry(op.name(role, number), call, op.name("output"), wants), tensor)
+            entry = self._timeline.entry(op.name(role, number), call, op.name("output"), wants)
+            if wants is not every_step:
+                self._census.note_saved(entry)
+            self._saver.save(entry, tensor)
 
     def _add_rows(self, op: Op, call: int, scale: Number | None) -> None:
         place = OpPlace(op.op, op.phase, *_position(op.place.site))

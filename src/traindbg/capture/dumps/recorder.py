@@ -12,7 +12,6 @@ from traindbg.capture.context import Context
 from traindbg.capture.dumps.copies import content_of, dense_parts, host_copy
 from traindbg.endpoints.endpoint import Endpoint
 from traindbg.kernels.contents import REFUSALS
-from traindbg.records import Gap
 from traindbg.replay.calls import Call, Held, Operand, Pass
 from traindbg.store.dumps_writer import Content, write_safetensors
 from traindbg.store.files import whole_file
@@ -20,9 +19,11 @@ from traindbg.store.files import whole_file
 RECENT = "the recent batches"
 MAX_PARTS = 64
 _DEVICE_WEIGHT = 4  # A device's memory is the scarcer, so each of its bytes counts as this many.
+_LARGEST_STATE_BYTES = 1 << 20  # What a loss reads, changes and is larger than this is no target: a queue of keys, say.
 
-# The name of what it was given to, its position there (None if that name is its own), the tensor and its version.
-_Part = tuple[str, int | None, Tensor, int]
+# A loader's name for a tensor, or else the name of the call that it was given to and its position there.
+_Name = tuple[str, int | None]
+_Part = tuple[_Name, Tensor, int]  # With its version.
 
 
 class FlightRecorder:
@@ -30,38 +31,39 @@ class FlightRecorder:
         self._context = context
         self._recent: Endpoint[tuple[int, list[_Part]]] = context.writer.endpoints.open("recent")
         self._latest: list[_Part] = []
-        self._copies = False  # The job has been seen to fill the same memory with its next batch.
+        self._changing: set[_Name] = set()  # Seen to be changed in place, as by the next batch.
 
     def record(self, backward: Pass) -> None:
         """Keeps the data that this pass's loss was computed from."""
-        if not self._copies:
-            for _, _, tensor, version in self._latest:
-                self._copies |= internals.version(tensor) != version
+        for name, tensor, version in self._latest:
+            if internals.version(tensor) != version:
+                self._changing.add(name)
         parts: list[_Part] = []
-        room, weight, seen = self._recent.byte_budget, 0, set()
-        for call, position, operand in _data_behind(backward)[:MAX_PARTS]:
-            tensor = operand.tensor if type(operand) is Held else internals.dereference(operand.original)  # type: ignore[union-attr]
-            if type(tensor) is not Tensor or id(tensor) in seen or internals.version(tensor) != operand.version:
+        budget = room = self._recent.byte_budget
+        for call, position, operand in _data_behind(backward):
+            if isinstance(operand, Held):
+                data, part = operand.tensor, operand.part
+            else:
+                data, part = internals.dereference(operand.original), None
+            if type(data) is not Tensor or (version := internals.version(data)) != operand.version:
                 continue
-            seen.add(id(tensor))
             try:
-                size, storage = tensor.nbytes, tensor.untyped_storage()
+                size, storage, is_cpu = data.nbytes, data.untyped_storage(), data.is_cpu
             except RuntimeError:  # It is sparse, or has no memory of its own.
                 continue
-            is_cpu = tensor.is_cpu
-            if weight + (cost := size if is_cpu else _DEVICE_WEIGHT * size) > room:
+            name = (call.name, position) if part is None else (part.name, None)
+            cost, changes = size if is_cpu else _DEVICE_WEIGHT * size, name in self._changing
+            if cost > room or (changes and part is None and call.kind == "op" and size > _LARGEST_STATE_BYTES):
                 continue
-            weight += cost
             # A slice would keep its whole tensor alive, and a worker's batch would take up scarce shared memory.
-            if self._copies or storage.nbytes() > size or (is_cpu and storage.is_shared()):
-                with internals.isolated():
-                    tensor = tensor.clone()
-            part = operand.part if type(operand) is Held else None
-            name, place = (call.name, position) if part is None else (part.name, None)
-            parts.append((name, place, tensor, internals.version(tensor)))
+            if changes or storage.nbytes() > size or (is_cpu and storage.is_shared()):
+                with internals.hidden():
+                    data, version = data.clone(), 0
+            parts.append((name, data, version))
+            room -= cost
         self._latest = parts
         if parts:
-            self._recent.put((self._context.clock.step, parts), weight)
+            self._recent.put((self._context.clock.step, parts), budget - room)
 
     def save(self) -> dict[str, str]:
         """Returns what a finding lists as saved."""
@@ -69,15 +71,13 @@ class FlightRecorder:
         for step, parts in self._recent.peek_all():
             prefix = f"step{step}" + (f".pass{passes[step]}" if passes[step] else "")
             passes[step] += 1
-            for name, position, tensor, version in parts:
+            for (name, position), tensor, version in {id(part[1]): part for part in parts}.values():
                 key = f"{prefix}.{name}" + ("" if position is None else f".input.{position}")
                 while key in contents:
                     key += "+"
-                if internals.version(tensor) != version:
-                    writer.add_gap(Gap(RECENT, step, "A batch was left out, as the job had since changed it in place"))
-                    continue
                 with suppress(*REFUSALS), internals.isolated():
-                    contents |= {key + end: content_of(host_copy(each)) for end, each in dense_parts(tensor).items()}
+                    found = dense_parts(tensor) if internals.version(tensor) == version else {}
+                    contents |= {key + suffix: content_of(host_copy(values)) for suffix, values in found.items()}
         if not contents:
             return {}
         path = writer.tensor_path(f"recent-step{self._context.clock.step}")
@@ -95,7 +95,7 @@ def _data_behind(backward: Pass) -> list[tuple[Call, int, Operand]]:
     if backward.enclosing is not None:
         pending = [backward.enclosing]
     else:
-        pending = [root.call for root in backward.roots if type(root) is not Held]  # type: ignore[union-attr]
+        pending = [root.call for root in backward.roots if not isinstance(root, Held)]
     seen, data = set(pending), []
     while pending:
         call = pending.pop()
@@ -106,4 +106,4 @@ def _data_behind(backward: Pass) -> list[tuple[Call, int, Operand]]:
             elif not isinstance(operand, Held) and operand.call not in seen:
                 seen.add(operand.call)
                 pending.append(operand.call)
-    return data[::-1]
+    return data[: -MAX_PARTS - 1 : -1]  # The model's inputs first.
