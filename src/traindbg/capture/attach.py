@@ -18,6 +18,7 @@ from traindbg.capture.gradient_tools import GradientTools
 from traindbg.capture.judge import Judge
 from traindbg.capture.lineage.recorder import Recorder
 from traindbg.capture.lineage.training import Training
+from traindbg.capture.live.live import Live
 from traindbg.capture.loaders import Loaders
 from traindbg.capture.models import Models
 from traindbg.capture.module_calls import ModuleCalls
@@ -95,6 +96,7 @@ class Attachment:
                 dumps,
                 watches,
                 CudaGraphs(context),
+                Live(context, judge.verdicts, optimizers, watches, dumps),
             ):
                 hooks.install(cleanup)
             scope.resume_mode(0)

@@ -116,7 +116,7 @@ def parse_action(words: Sequence[str]) -> Order:
         parser.add_argument(argument, **settings)
     values = vars(parser.parse_args(words[1:]))
     for field in fields(action.kind):
-        if isinstance(given := values[field.name], list):
+        if isinstance(given := values.get(field.name), list):
             values[field.name] = tuple(given) if str(field.type).startswith("tuple") else " ".join(given)
     return action.kind(**values)
 

@@ -135,7 +135,11 @@ class Tensor:
     call: int | None = None  # None is the latest.
     previous: bool = False  # Also compare it with the step before.
     tolerance: float = 0.0
+    max_values: int = 100_000  # A larger slice is shown by its corner.
     save: str | None = None  # An absolute path, which the job writes.
+
+    def __post_init__(self) -> None:
+        _check_range("The number of values", self.max_values, 0, 100_000)
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,10 @@ class Server:
     def is_serving(self) -> bool:
         return self._thread.is_alive()
 
+    @property
+    def has_clients(self) -> bool:
+        return bool(self._connections)
+
     def wake(self) -> None:
         with suppress(OSError):
             self._rope.send(b"!", wire.QUIETLY)

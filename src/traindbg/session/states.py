@@ -47,6 +47,7 @@ class Metadata:
     pos: int = 0  # Of the latest event.
     reason: Reason | None = None  # Why it waits.
     place: str | None = None  # Where, in words that follow "paused".
+    cause: str | None = None  # The message of the fault or hit that it waits for.
     loss: float | None = None
     rank: int = 0
     ranks: int = 1

@@ -1,0 +1,1 @@
+"""Lets a user pause, step and look into the job while it runs."""
