@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from traindbg.formats.blame_text import CURVE_KEY, curve_finding, flagged_finding, non_finite_finding
 from traindbg.formats.measuring import is_spoilt
-from traindbg.formats.reading import PARAMETER, Call, Step
+from traindbg.formats.reading import PARAMETER, Call, NodeKey, Step
 from traindbg.formats.trail import Event, follow, is_loss_op, only_minus_inf
 from traindbg.records import Finding, Node, Severity
 
@@ -26,7 +26,7 @@ class _Case(NamedTuple):
 class Blame:
     """For one rank. A step's finding is settled by the next step, whose weights tell whether harm was done."""
 
-    def __init__(self, nodes: Mapping[str, Node]) -> None:
+    def __init__(self, nodes: Mapping[NodeKey, Node]) -> None:
         self._nodes = nodes
         self._findings: dict[str, Finding] = {}
         self._pending: tuple[Finding, _Case] | None = None
@@ -71,7 +71,7 @@ class Blame:
         elif has_recovered and finding.severity == "error":
             # A dynamic loss scale overflows now and then by design, and skips that update.
             is_scaled = finding.phase == "backward" and case.origin.tensor.dtype == "float16"
-            note = "The next step in the dump shows no lasting harm, so the update was probably skipped."
+            note = "The next step in the dump shows no lasting harm."
             finding = replace(finding, severity="info" if is_scaled else "warning", notes=[*finding.notes, note])
         self._add(finding)
 
@@ -92,25 +92,32 @@ class Blame:
 
 def _cases(calls: list[Call], events: list[Event]) -> Iterator[_Case]:
     """The worst first."""
-    losses = _losses(calls)
+    updated = [event for event in events if event.call.node.kind == PARAMETER]
+    events = [event for event in events if event.call.node.kind != PARAMETER]
+    losses, trains = _losses(calls), any(call.node.phase == "backward" for call in calls)
     passed_on = {event.parent for event in events if event.call.node.phase == "forward" and event.call.node.op}
     for event in events:
-        if event.number in losses and (not event.is_read or event in passed_on or event.number == max(losses)):
+        is_loss = event.number in losses and (not event.is_read or event in passed_on or event.number == max(losses))
+        if is_loss and (event.origin or trains or is_loss_op(event.call.node)):
             yield _Case(event.origin or _where_mask_became_loss(event), event, "the loss")
-    for event in events:
-        if event.origin is not None and (harmed := _harmed_weight(event)):
-            yield _Case(event.origin, event, harmed)
     suspects = [(event.origin, event) for event in events if event.origin is not None]
-    # What only ever was -inf may be the logarithm of a mask, unless no more of it is to be seen.
-    suspects = [(origin, event) for origin, event in suspects if not only_minus_inf(event.tensor.stats)]
-    loose = {origin: event for origin, event in suspects if not event.is_read}
-    for origin in sorted(loose, key=lambda origin: origin.number):
-        yield _Case(origin, loose[origin], None)
-    for origin, event in sorted(dict(suspects).items(), key=lambda pair: pair[0].call.node.phase != "backward"):
+    for origin, event in suspects:
+        if harmed := _harmed_weight(event):
+            yield _Case(origin, event, harmed)
+    # What only ever was -inf may be the logarithm of a mask. It counts only where the dump does not show its end.
+    plain = [(origin, event) for origin, event in suspects if not only_minus_inf(event.tensor.stats)]
+    for among in (plain, [] if _shows_the_end(calls) else suspects):
+        loose = {origin: event for origin, event in among if not event.is_read}
+        for origin in sorted(loose, key=lambda origin: origin.number):
+            yield _Case(origin, loose[origin], f"the weight {updated[0].call.node.name}" if updated else None)
+    for event in updated[:1]:
+        yield _Case(event, event, f"the weight {event.call.node.name}")
+    for origin, event in sorted(dict(plain).items(), key=lambda pair: pair[0].call.node.phase != "backward"):
         yield _Case(origin, event, None, is_absorbed=True)
-    for event in events:
-        if event.origin is event and not event.is_read and event.number == len(calls) - 1 and not losses:
-            yield _Case(event, event, None, is_absorbed=True)
+
+
+def _shows_the_end(calls: list[Call]) -> bool:
+    return bool(_losses(calls)) or any(each.role == "weight_grad" for call in calls for each in call.outputs)
 
 
 def _losses(calls: list[Call]) -> set[int]:
@@ -146,17 +153,18 @@ def _severity(case: _Case, calls: list[Call]) -> Severity:
     if case.is_absorbed:
         # A forward pass may discard a value on purpose. Nobody means a derivative to fail.
         return "warning" if case.origin.call.node.phase == "backward" else "info"
-    shows_the_end = _losses(calls) or any(each.role == "weight_grad" for call in calls for each in call.outputs)
-    return "warning" if shows_the_end else "error"
+    return "warning" if _shows_the_end(calls) or only_minus_inf(case.last.tensor.stats) else "error"
 
 
 def _has_recovered(step: Step, cases: list[_Case], earlier: _Case) -> bool | None:
     """None if the step can't tell."""
     weights = [each for call in step.calls for each in (*call.inputs, *call.outputs) if each.role == "weight"]
-    if not cases:
+    if not cases or cases[0].is_absorbed:
         return True
     if any(weight.stats.nan > 0 for weight in weights) or cases[0].origin.given == "parameter":
         return False
     if weights:
         return not any(is_spoilt(weight.stats) for weight in weights) or None
-    return None if cases[0].origin.call.node.name == earlier.origin.call.node.name else False
+    # Spoilt weights that are not dumped show as a fault in an earlier op.
+    is_earlier = cases[0].origin.number < earlier.origin.number
+    return False if is_earlier or cases[0].origin.given else None

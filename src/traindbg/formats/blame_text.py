@@ -7,7 +7,7 @@ from math import isfinite, nan
 
 from traindbg import wording
 from traindbg.formats.measuring import is_spoilt
-from traindbg.formats.reading import Call, Step, Tensor
+from traindbg.formats.reading import PARAMETER, Call, Step, Tensor
 from traindbg.formats.trail import Event, only_minus_inf
 from traindbg.records import Finding, Hop, Node, Operand, Source, Stats
 from traindbg.wording import Wording
@@ -28,27 +28,28 @@ _GENERAL = "Check the values that reach this op; `traindbg tensor` shows those t
 
 def non_finite_finding(origin: Event, last: Event, harmed: str | None, step: Step) -> Finding:
     call, node = origin.call, origin.call.node
-    words = _given(origin) if origin.given else _made(origin)
+    is_weight = node.kind == PARAMETER
+    words = _given(origin) if origin.given else _updated(origin) if is_weight else _made(origin)
     is_collective = bool(_COLLECTIVE.search(node.kind) or _COLLECTIVE.search(node.op or ""))
     source, library_source = _sources(node)
     return Finding(
-        key=f"non_finite:{node.name}",
+        key=f"non_finite:{node.model}:{node.name}",
         kind="non_finite",
         severity="error",
         step=step.step,
         message=words.message,
         advice=words.advice,
         rank=step.rank,
-        phase="input" if origin.given == "data" else node.phase,
+        phase="input" if origin.given == "data" else "optimizer" if is_weight else node.phase,
         model=node.model,
         module=call.module,
         op=node.op,
         node=node.name,
         source=source,
         library_source=library_source,
-        parameters=[_name_of(origin.tensor)] if origin.given == "parameter" and _name_of(origin.tensor) else [],
+        parameters=[_name_of(origin.tensor)] if origin.given == "parameter" or is_weight else [],
         operands=_operands(call, None if origin.given else origin.tensor),
-        path=_hops(last.trail()),
+        path=[] if is_weight else _hops(last.trail()),
         path_end=harmed,
         notes=[] if harmed else ["The dump does not show it reaching the loss, a weight's gradient or a weight."],
         trend=[tensor.name for tensor in call.inputs[:1]],
@@ -104,7 +105,7 @@ def _given(event: Event) -> Wording:
         words = wording.already_held("data", _name_of(tensor), tensor.stats, reader)
         return words._replace(advice=words.advice.replace("torch.", ""))
     if event.given == "parameter":
-        return wording.already_held("parameter", _name_of(tensor) or tensor.name, tensor.stats, reader)._replace(
+        return wording.already_held("parameter", _name_of(tensor), tensor.stats, reader)._replace(
             advice="It was spoilt before this step, by an update or by loading. Dump the earlier steps to find out."
         )
     subject = f"the result of {tensor.source}" if tensor.source else "an input"
@@ -114,7 +115,14 @@ def _given(event: Event) -> Wording:
 
 
 def _name_of(tensor: Tensor) -> str:
-    return tensor.source or ("" if ":input" in tensor.name else tensor.name.removesuffix(":output"))
+    return tensor.source or ("" if tensor.role == "input" else tensor.name.removesuffix(":output"))
+
+
+def _updated(event: Event) -> Wording:
+    return Wording(
+        f"The update left {wording.kinds(event.tensor.stats)} in {event.call.node.name}.",
+        "No op in the dump made it. Dump all ops of this step, the optimizer's too.",
+    )
 
 
 def _made(event: Event) -> Wording:

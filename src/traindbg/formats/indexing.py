@@ -15,7 +15,7 @@ import numpy as np
 from traindbg.formats.blame import Blame
 from traindbg.formats.folder import Folder
 from traindbg.formats.layouts import Format
-from traindbg.formats.reading import Call, Graph, Reader, Step, Tensor
+from traindbg.formats.reading import Call, Graph, NodeKey, Reader, Step, Tensor, key_of
 from traindbg.records import Dumped, Fact, Node, RowLabel, Rows, Stats, TensorName
 from traindbg.store import fact_keys
 from traindbg.store.documents import to_document
@@ -50,7 +50,7 @@ def write_index(index: Path, format: Format, reader: Reader, folder: Folder) -> 
             if isinstance(record, Lineage):
                 lineage = record
             elif isinstance(record, Graph):
-                part_of(record.rank).nodes |= {node.name: node for node in record.nodes}
+                part_of(record.rank).nodes |= {key_of(node): node for node in record.nodes}
             else:
                 part_of(record.rank).add(record)
     if lineage is not None:
@@ -77,14 +77,14 @@ def _progress(folder: Folder, format: Format) -> Iterator[None]:
 class _Part:
     def __init__(self, index: Path, rank: int) -> None:
         self.path, _ = create_part(index, rank)
-        self.nodes: dict[str, Node] = {}
+        self.nodes: dict[NodeKey, Node] = {}
         self._rank = rank
         self._tables = PartTables(self.path, rank, 0)
         self._blame = Blame(self.nodes)
         self._queued: list[Rows] = []
         self._queued_rows = 0
         self._last_step = -1
-        self._described: set[str] = set()
+        self._described: set[NodeKey] = set()
         self._is_closed = False
 
     def add(self, step: Step) -> None:
@@ -94,15 +94,15 @@ class _Part:
         values: list[Stats] = []
         facts: list[Fact] = []
         dumps: list[Dumped] = []
-        seen: Counter[str] = Counter()
+        seen: Counter[NodeKey] = Counter()
         for call in step.calls:
             model = call.node.model
-            self.nodes.setdefault(call.node.name, call.node)
+            self.nodes.setdefault(key_of(call.node), call.node)
             facts += self._describe(call)
             flagged = call.outputs or call.inputs[:1]
             for tensor in (*call.inputs, *call.outputs):
-                number = seen[tensor.name]
-                seen[tensor.name] += 1
+                number = seen[model, tensor.name]
+                seen[model, tensor.name] += 1
                 labels.append((_name(call, tensor), number, tensor.dtype, tensor.shape))
                 values.append(tensor.stats)
                 facts += [Fact(key, model, tensor.name, 1.0, call=number) for key in _uncounted(tensor.stats)]
@@ -146,9 +146,9 @@ class _Part:
 
     def _describe(self, call: Call) -> list[Fact]:
         node, owner = call.node, call.outputs[0].name.rpartition(":")[0] if call.outputs else None
-        if owner is None or owner in self._described:
+        if owner is None or (node.model, owner) in self._described:
             return []
-        self._described.add(owner)
+        self._described.add((node.model, owner))
         kind = (node.op or node.kind).lower().replace("_", "")
         is_activation = node.phase == "forward" and kind in _ACTIVATIONS
         return [Fact(fact_keys.ACTIVATION, node.model, owner, text=kind.removesuffix("v2"))] if is_activation else []

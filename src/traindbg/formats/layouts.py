@@ -41,7 +41,11 @@ def _dump_members(path: Path, names: list[str]) -> list[str]:
     ranks = sorted(filter(RANK_FOLDER.fullmatch, names))
     if any(_is_dumped_rank(path / rank) for rank in ranks[:_MOST_PROBED]):  # Checkpoints are kept in `rank_0` too.
         return ranks
-    return names if _has_metadata(names) or _holds_iterations(path, names, 2) else []
+    if _has_metadata(names):
+        return names
+    if not _holds_iterations(path, names, 2):
+        return []
+    return [name for name in names if NUMBER.fullmatch(name) or name.endswith((".npy", ".csv"))]
 
 
 def _has_metadata(names: list[str]) -> bool:
@@ -65,6 +69,6 @@ def _holds_iterations(path: Path, names: list[str], depth: int) -> bool:
 
 
 FORMATS = [
-    Format("MindSpore dump", "mindspore_dump", _dump_members),
     Format("MindSpore summary", "mindspore_summary", _summary_members, is_dump=False, first_step=1),
+    Format("MindSpore dump", "mindspore_dump", _dump_members),
 ]

@@ -21,7 +21,7 @@ from traindbg.formats.messages import parse
 from traindbg.formats.mindspore_files import STATISTIC_FILE, Entry, read_entries
 from traindbg.formats.mindspore_graph import OpGraph, is_weight_name, module_of, op_node, parameter_node, scopes_of
 from traindbg.formats.npy import read_npy
-from traindbg.formats.reading import PARAMETER, Call, Graph, Record, Step, Tensor, tensor_name
+from traindbg.formats.reading import PARAMETER, Call, Graph, NodeKey, Record, Step, Tensor, key_of, tensor_name
 from traindbg.protobuf_schema import message_classes
 from traindbg.records import Dumped, Node, Role
 
@@ -96,16 +96,16 @@ class _Graphs:
     """One rank's graphs, and the node that each file name stands for."""
 
     def __init__(self, folder: Folder, files: dict[int, str]) -> None:
-        self.nodes: dict[str, Node] = {}
-        self.sources: dict[str, list[str | None]] = {}
-        self.given_infinity: set[str] = set()
+        self.nodes: dict[NodeKey, Node] = {}
+        self.sources: dict[NodeKey, list[str | None]] = {}
+        self.given_infinity: set[NodeKey] = set()
+        self.results: set[NodeKey] = set()
         self.weights: set[str] = set()
-        self.results: set[str | None] = set()
         self._spelt: dict[tuple[int | None, bool, str], Node] = {}  # By graph, being a parameter, and spelling.
         for number, file in sorted(files.items()):
             if file.endswith(".pb"):
                 with folder.reading(file):
-                    self._add(number, self._read_graph(folder, file, number))
+                    self._add(number, _read_graph(folder, file))
             order = str(PurePosixPath(file).parents[1] / f"execution_order/ms_execution_order_graph_{number}.csv")
             if (file in folder.damaged or file == order) and order in folder.nearby:
                 with folder.reading(order):
@@ -122,27 +122,28 @@ class _Graphs:
                 self.weights.add(entry.name)
         return node
 
-    def _read_graph(self, folder: Folder, file: str, number: int) -> OpGraph:
-        message = parse(_model_class(), folder.read_bytes(file, MAX_GRAPH_BYTES)).graph
-        if not message.nodes and not message.parameters:
-            raise Malformed("holds no graph")
-        graph = mindspore_graph.op_graph(message)
-        is_taken = not self.sources.keys().isdisjoint(graph.sources)  # Newer versions number ops within each graph.
-        return mindspore_graph.op_graph(message, f"graph{number}/") if is_taken else graph
-
     def _add(self, number: int, graph: OpGraph) -> None:
-        self.nodes |= graph.nodes
-        self.sources |= graph.sources
-        self.given_infinity |= graph.given_infinity
+        """A graph that repeats the names of an earlier one's ops, as one for evaluation does, is a model apart."""
+        is_apart = any(node.op and (None, name) in self.nodes for name, node in graph.nodes.items())
+        model = f"graph{number}" if is_apart else None
+        self.sources |= {(model, name): sources for name, sources in graph.sources.items()}
+        self.given_infinity |= {(model, name) for name in graph.given_infinity}
+        self.results |= {(model, graph.result)} if graph.result else set()
         self.weights |= graph.weights
-        self.results.add(graph.result)
-        for node in graph.nodes.values():
+        for name, node in graph.nodes.items():
+            self.nodes[model, name] = node = replace(node, model=model) if is_apart else node
             if node.op is not None or node.kind == PARAMETER:
-                name = node.name.removeprefix(f"graph{number}/")
                 # 2.0 names a file after the last part only, and 2.10 after the whole.
                 for spelling in (_spelling(name.rpartition("/")[2]), _spelling(name)):
                     self._spelt[number, node.kind == PARAMETER, spelling] = node
                     self._spelt.setdefault((None, node.kind == PARAMETER, spelling), node)
+
+
+def _read_graph(folder: Folder, file: str) -> OpGraph:
+    message = parse(_model_class(), folder.read_bytes(file, MAX_GRAPH_BYTES)).graph
+    if not message.nodes and not message.parameters:
+        raise Malformed("holds no graph")
+    return mindspore_graph.op_graph(message)
 
 
 def _spelling(name: str) -> str:
@@ -172,8 +173,8 @@ def _calls(entries: list[Entry], graphs: _Graphs, graph: int) -> list[Call]:
 
 
 def _call(node: Node, entries: list[Entry], graphs: _Graphs) -> Call:
-    call = Call(node, module_of(node.parent), got_infinity=node.name in graphs.given_infinity)
-    sources = graphs.sources.get(node.name, [])
+    call = Call(node, module_of(node.parent), got_infinity=key_of(node) in graphs.given_infinity)
+    sources = graphs.sources.get(key_of(node), [])
     gives: Role = "output_grad" if node.phase == "backward" else "input" if node.phase == "input" else "output"
     for entry in entries:
         name = tensor_name(node.name, entry.side, entry.slot)
@@ -197,7 +198,7 @@ def _with_parameters(
             weights |= {each.source: each for each in call.inputs if each.source in graphs.weights and each.source}
     first = [call for call in calls if call.node.kind == PARAMETER and call.node.phase == "input"]
     for name, tensor in sorted(weights.items()):
-        node = graphs.nodes.get(name) or parameter_node(name)
+        node = graphs.nodes.get((None, name)) or parameter_node(name)
         first.append(Call(node, outputs=[replace(tensor, name=name, role="weight", source=None)]))
     rest = [call for call in calls if call.node.kind != PARAMETER or call.node.phase != "input"]
     _add_gradients(rest, graphs)
@@ -214,7 +215,7 @@ def _add_gradients(calls: list[Call], graphs: _Graphs) -> None:
         if node.phase != "optimizer" or not mindspore_graph.is_update(node) or not node.inputs:
             continue
         weights = [name for name in node.inputs if name in graphs.weights]
-        got = [each for each in call.inputs if each.source in graphs.sources]
+        got = [each for each in call.inputs if (node.model, each.source) in graphs.sources]
         got = got or [results[name] for name in node.inputs if name in results]
         shaped = [each for each in got if each.shape in [tensor.shape for tensor in (*call.outputs, *call.inputs[:1])]]
         if len(weights) == 1 and shaped:
@@ -227,7 +228,7 @@ def _loss(calls: list[Call], graphs: _Graphs) -> list[tuple[str, float]]:
     """A training graph returns its loss."""
     if not any(call.node.phase in ("backward", "optimizer") for call in calls):
         return []
-    results = (call.outputs[0] for call in calls if call.node.name in graphs.results and call.outputs)
+    results = (call.outputs[0] for call in calls if key_of(call.node) in graphs.results and call.outputs)
     return [("loss", _only_value(each)) for each in results if each.stats.size == 1 and "float" in each.dtype]
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
+from traindbg.formats.folder import Malformed
 from traindbg.formats.messages import text
 from traindbg.formats.reading import PARAMETER
 from traindbg.records import Node, Phase, Source
@@ -37,7 +38,7 @@ SCHEMA = {
 
 _PASSES_ON_ITS_FIRST = ("Load", "Depend", "TupleGetItem", "RealTupleGetItem")
 _PLUMBING = (*_PASSES_ON_ITS_FIRST, "MakeTuple", "MakeList", "UpdateState")
-_MOST_BRIDGED = 10_000  # Links followed for one input.
+_LINKS_A_NODE = 100  # On average. Plumbing that takes more to bridge runs in circles.
 _MOST_SCOPES = 64
 _FRAME = re.compile(r"In file (.+?):(\d{1,9})(~\d+)?(?:, (\d{1,6})~(\d{1,6}))?/(.*)/$")
 _OLD_FRAME = re.compile(r"In file (.+?)\((\d{1,9})\)()()()/(.*)/$")
@@ -60,18 +61,18 @@ class OpGraph:
     result: str | None = None  # The op whose value the graph returns first.
 
 
-def op_graph(message: Any, prefix: str = "") -> OpGraph:
-    """`prefix` goes in front of the ops' names."""
+def op_graph(message: Any) -> OpGraph:
     by_id = {node.name: node for node in message.nodes}
     ops = {key: node for key, node in by_id.items() if text(node.op_type) not in _PLUMBING}
     names = {each.name: text(each.name) for each in message.parameters}
     parameters = list(names.values())
-    names |= {key: prefix + _full_name(node) for key, node in ops.items()}
+    names |= {key: _full_name(node) for key, node in ops.items()}
     infinite = {each.key for each in message.constants if math.isinf(each.value.single + each.value.double)}
     graph, op_nodes = OpGraph(), []
+    budget = iter(range(_LINKS_A_NODE * (len(by_id) + len(parameters) + 100)))
     for key, op in ops.items():
         name, inputs = names[key], [each.name for each in op.inputs if not each.is_control]
-        graph.sources[name] = sources = [names.get(end) for each in inputs for end in _bridged(each, by_id)]
+        graph.sources[name] = sources = [names.get(end) for each in inputs for end in _bridged(each, by_id, budget)]
         if infinite.intersection(inputs):
             graph.given_infinity.add(name)
         op_nodes.append(op_node(name, text(op.op_type), list(dict.fromkeys(filter(None, sources))), text(op.source)))
@@ -86,7 +87,7 @@ def op_graph(message: Any, prefix: str = "") -> OpGraph:
     for node in _with_derivatives_named(op_nodes):
         graph.nodes |= {scope.name: scope for scope in scopes_of(node) if scope.name not in graph.nodes}
         graph.nodes[node.name] = node
-    ends = (end for output in message.outputs[:1] for end in _bridged(output.name, by_id))
+    ends = (end for output in message.outputs[:1] for end in _bridged(output.name, by_id, budget))
     graph.result = names.get(next(ends, b""))
     return graph
 
@@ -97,19 +98,19 @@ def _full_name(node: Any) -> str:
     )
 
 
-def _bridged(start: bytes, by_id: dict[bytes, Any]) -> Iterator[bytes]:
+def _bridged(start: bytes, by_id: dict[bytes, Any], budget: Iterator[int]) -> Iterator[bytes]:
     """What really feeds an input: one op, parameter or constant, several for a tuple, and none for a mere ordering."""
     waiting = [start]
-    for _ in range(_MOST_BRIDGED):
-        if not waiting:
-            return
+    while waiting:
         key = waiting.pop()
         kind = text(by_id[key].op_type) if key in by_id else ""
         if kind not in _PLUMBING:
             yield key
-        elif kind != "UpdateState" and len(waiting) < _MOST_BRIDGED:
-            inputs = by_id[key].inputs
-            waiting += [each.name for each in reversed(inputs[:1] if kind in _PASSES_ON_ITS_FIRST else inputs[:])]
+        elif kind != "UpdateState":
+            for each in reversed(by_id[key].inputs[: 1 if kind in _PASSES_ON_ITS_FIRST else None]):
+                if next(budget, None) is None:
+                    raise Malformed("nests too deeply")
+                waiting.append(each.name)
 
 
 def op_node(name: str, kind: str, inputs: list[str], source: str = "") -> Node:

@@ -43,6 +43,11 @@ def is_dump(path: Path) -> bool:
     return format is not None and format.is_dump
 
 
+def format_of(run: Run) -> Format | None:
+    """None for a run of our own."""
+    return getattr(run, "format", None)
+
+
 def _format_at_top(path: Path) -> Format | None:
     found = _at(path) and _around(path)
     return found.format if found and not found.chosen else None

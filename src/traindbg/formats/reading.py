@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 PARAMETER = "Parameter"  # The kind of a node that only holds a value: a weight, or with the phase `input`, data.
 
+NodeKey = tuple[str | None, str]  # A model and a name.
+
 
 @dataclass(slots=True)
 class Tensor:
@@ -71,6 +73,10 @@ class Reader(Protocol):
 
     def load(self, folder: Folder, dumped: Dumped) -> NDArray[Any]:
         """The tensor at `dumped.file` and `dumped.key`, in plain layout. It raises `Malformed` or `OSError`."""
+
+
+def key_of(node: Node) -> NodeKey:
+    return node.model, node.name
 
 
 def tensor_name(node: str, side: str, slot: int) -> str:

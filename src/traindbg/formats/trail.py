@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from traindbg.formats.measuring import is_spoilt
-from traindbg.formats.reading import PARAMETER, Call, Tensor
+from traindbg.formats.reading import PARAMETER, Call, NodeKey, Tensor, key_of
 from traindbg.records import Node, Stats
 
 # They only write or pick the values that they are given, so an Inf of theirs was asked for.
@@ -44,122 +44,159 @@ def is_loss_op(node: Node) -> bool:
     return any(word in (node.op or node.kind).lower() for word in ("loss", "entropy"))
 
 
-def follow(calls: list[Call], nodes: Mapping[str, Node]) -> list[Event]:
+def follow(calls: list[Call], nodes: Mapping[NodeKey, Node]) -> list[Event]:
     """An event for each call with a non-finite result, in execution order."""
     return _Follower(calls, nodes).events
 
 
 class _Follower:
-    def __init__(self, calls: list[Call], nodes: Mapping[str, Node]) -> None:
+    def __init__(self, calls: list[Call], nodes: Mapping[NodeKey, Node]) -> None:
         self.events: list[Event] = []
         self._nodes = nodes
-        self._made: dict[str, Event | None] = {}  # By node, with None for a finite result.
-        self._values: dict[str, Tensor] = {}  # Of parameters, before any update.
+        self._made: dict[NodeKey, Event | None] = {}  # None for a finite result.
+        self._values: dict[NodeKey, Tensor] = {}  # Of parameters, before any update.
+        self._spoilt_values: dict[object, tuple[Node, Tensor]] = {}  # Of those, by their looks.
         self._by_looks: dict[object, Event] = {}
-        self._within: dict[str, Event] = {}  # The latest event inside each module.
+        self._within: dict[NodeKey, Event] = {}  # The latest event inside each module.
         self._latest_suspect: Event | None = None
         self._has_op_run = False
         # Where only inputs were dumped, an op's result shows in those of its readers.
-        self._read_as = {each.source: each for call in calls for each in call.inputs if is_spoilt(each.stats)}
+        self._read_as = {
+            (call.node.model, each.source): each for call in calls for each in call.inputs if is_spoilt(each.stats)
+        }
         for number, call in enumerate(calls):
-            self._visit(call, number)
+            if call.node.kind != PARAMETER:
+                self._visit(call, number)
+            elif call.outputs:
+                self._visit_parameter(call, number)
+
+    def _visit_parameter(self, call: Call, number: int) -> None:
+        tensor, before = call.outputs[0], self._value(call.node.model, call.node.name)
+        if not self._has_op_run:
+            self._values[key_of(call.node)] = tensor
+            if is_spoilt(tensor.stats):
+                self._spoilt_values[_looks(tensor)] = call.node, tensor
+        elif is_spoilt(tensor.stats) and before and before.role == "weight" and not is_spoilt(before.stats):
+            self.events.append(event := Event(call, tensor, number))
+            event.origin = event
 
     def _visit(self, call: Call, number: int) -> None:
         node = call.node
-        if node.kind == PARAMETER:
-            if call.outputs and not self._has_op_run:
-                self._values[node.name] = call.outputs[0]
-            return
-        results = call.outputs or filter(None, [self._read_as.get(node.name)])
+        results = call.outputs or filter(None, [self._read_as.get(key_of(node))])
         spoilt = [tensor for tensor in results if is_spoilt(tensor.stats)]
         result = max(spoilt, key=lambda tensor: tensor.stats.nan > 0, default=None)
         parents = list(self._parents(call, number, result))
         for parent in parents:
-            parent.is_read |= result is not None or bool(call.outputs) or bool(node.inputs)
+            parent.is_read |= result is not None or bool(call.outputs)
         self._has_op_run = True
-        self._made[node.name] = event = result and Event(call, result, number)
+        self._made[key_of(node)] = event = result and Event(call, result, number)
         if event is None:
+            if not call.outputs:  # Bad data may be all that such a dump shows.
+                self.events += [parent for parent in parents if parent.given]
             return
         _attribute(event, parents)
         self.events.append(event)
         self._by_looks |= {_looks(tensor): event for tensor in spoilt}
         if not only_minus_inf(event.tensor.stats):
             self._latest_suspect = event
+        holder = node.parent
         for _ in range(_MOST_LINKS):
-            if node.parent is None:
+            if holder is None:
                 break
-            self._within[node.parent] = event
-            if node.parent not in self._nodes:
-                break
-            node = self._nodes[node.parent]
+            self._within[node.model, holder] = event
+            holder = (outer := self._nodes.get((node.model, holder))) and outer.parent
 
     def _parents(self, call: Call, number: int, result: Tensor | None) -> Iterator[Event]:
         node = call.node
         for tensor in call.inputs:
             if is_spoilt(tensor.stats) and not self._is_own_doing(call, tensor):
-                yield self._maker_of(tensor) or self._given(call, number, tensor, tensor.source)
+                yield self._maker_of(call, tensor) or self._given(call, number, tensor)
         if node.op is None and result is not None:
-            yield from filter(None, [self._within.get(node.name) or self._by_looks.get(_looks(result))])
-        if call.inputs:
+            yield from filter(None, [self._within.get(key_of(node)) or self._by_looks.get(_looks(result))])
+        if any(tensor.role != "weight_grad" for tensor in call.inputs):
             return
         for source in node.inputs:
-            if event := self._upstream(source):
+            if event := self._upstream(node.model, source):
                 yield event
-            elif source in self._values and is_spoilt(self._values[source].stats):
-                yield self._given(call, number, self._values[source], source)
-        if not node.inputs and self.events and (result is not None or self.events[-1].number == number - 1):
-            # With neither inputs nor a graph, order is all there is to go by.
-            is_next = self.events[-1].number == number - 1
-            yield from filter(None, [is_next and self.events[-1], result and self._latest_suspect])
+            elif (value := self._value(node.model, source)) and is_spoilt(value.stats):
+                yield self._given(call, number, replace(value, source=source))
+        if node.inputs:
+            return
+        # With neither inputs nor a graph, order is all there is to go by.
+        if self.events and self.events[-1].number == number - 1:
+            yield self.events[-1]
+        if result is not None and self._latest_suspect is not None:
+            yield self._latest_suspect
+        elif result is not None:
+            for holder, value in self._spoilt_values.values():
+                yield self._given(call, number, replace(value, source=holder.name))
+
+    def _value(self, model: str | None, name: str) -> Tensor | None:
+        return self._values.get((model, name)) or self._values.get((None, name))
 
     def _is_own_doing(self, call: Call, tensor: Tensor) -> bool:
         """Inputs are dumped after the op has run, so those that it updates in place already show its result."""
-        source = self._nodes.get(tensor.source or "")
-        if source is None or source.kind != PARAMETER or source.phase == "input":
+        is_update = call.node.phase == "optimizer"
+        source = self._nodes.get((call.node.model, tensor.source or ""))
+        if source is None:
+            return is_update and self._latest_suspect is None and not self._spoilt_values and tensor.source is None
+        if source.kind != PARAMETER or source.phase == "input":
             return False
-        before = self._values.get(source.name)
-        return call.node.phase == "optimizer" if before is None else not is_spoilt(before.stats)
+        before = self._value(source.model, source.name)
+        return is_update if before is None else not is_spoilt(before.stats)
 
-    def _maker_of(self, tensor: Tensor) -> Event | None:
+    def _maker_of(self, call: Call, tensor: Tensor) -> Event | None:
         if tensor.source is not None:
-            return self._upstream(tensor.source)
-        if tensor.role == "weight" or _is_constant(tensor.stats):
-            return self._by_looks.get(_looks(tensor)) if tensor.role != "weight" else None
+            return self._upstream(call.node.model, tensor.source)
+        if tensor.role == "weight":
+            return None
         # The ops in between may be missing from the dump.
-        suspect = None if only_minus_inf(tensor.stats) else self._latest_suspect
-        return self._by_looks.get(_looks(tensor)) or suspect
+        may_be_mask = only_minus_inf(tensor.stats) or _is_constant(tensor.stats)
+        return self._by_looks.get(_looks(tensor)) or (None if may_be_mask else self._latest_suspect)
 
-    def _upstream(self, name: str) -> Event | None:
+    def _upstream(self, model: str | None, name: str) -> Event | None:
         """The event of that node, or if it was not dumped, of the nearest ones before it that were."""
-        waiting, entered = [name], set()
+        waiting, entered = [(model, name)], set()
         while waiting:
             current = waiting[-1]
-            sources = self._nodes[current].inputs if current in self._nodes else []
-            if current not in self._made and current not in entered:
-                entered.add(current)
-                waiting += [source for source in sources if source not in entered]
+            if current in self._made:
+                waiting.pop()
                 continue
-            if waiting.pop() not in self._made:
+            sources = [(model, each) for each in self._nodes[current].inputs] if current in self._nodes else []
+            if current in entered:
                 events = filter(None, map(self._made.get, sources))
                 self._made[current] = min(events, key=lambda event: event.origin is None, default=None)
-        return self._made[name]
+            else:
+                entered.add(current)
+                waiting += [source for source in sources if source not in entered]
+        return self._made[model, name]
 
-    def _given(self, call: Call, number: int, tensor: Tensor, source: str | None) -> Event:
-        node = self._nodes.get(source or "")
+    def _given(self, call: Call, number: int, tensor: Tensor) -> Event:
+        node = self._nodes.get((call.node.model, tensor.source or ""))
+        if node is None and _looks(tensor) in self._spoilt_values:
+            node = self._spoilt_values[_looks(tensor)][0]
+            tensor = replace(tensor, source=node.name)
         event = Event(call, tensor, number, "unknown")
         if node is not None and (node.kind == PARAMETER or node.phase == "input"):
             event.given = "data" if node.phase == "input" else "parameter"
-        elif tensor.role == "weight" or any(_looks(tensor) == _looks(each) for each in self._values.values()):
+        elif tensor.role == "weight":
             event.given = "parameter"
         elif node is None and call.node.phase == "forward":
-            is_target = is_loss_op(call.node) and tensor is not call.inputs[0]
+            is_target = is_loss_op(call.node) and tensor is not next(iter(call.inputs), None)
             event.given = "data" if is_target or not self._has_op_run else "unknown"
-        stats = tensor.stats
-        is_otherwise_zero = stats.min == stats.max == 0 or (only_minus_inf(stats) and not abs(stats.max) > 0)
-        is_mask = event.given == "parameter" or is_otherwise_zero or _is_constant(stats)
-        if stats.nan > 0 or not (is_mask or (event.given == "unknown" and only_minus_inf(stats))):
+        if tensor.stats.nan > 0 or not _is_mask(event):
             event.origin = event
         return event
+
+
+def _is_mask(given: Event) -> bool:
+    """Infinities in the model's own tensors, in constants, and in data that is otherwise zero."""
+    stats = given.tensor.stats
+    if given.given == "parameter" or stats.min == stats.max == 0:
+        return True
+    if given.given == "data":
+        return only_minus_inf(stats) and not abs(stats.max) > 0
+    return only_minus_inf(stats) or (_is_constant(stats) and given.tensor.source is None)
 
 
 def _attribute(event: Event, parents: list[Event]) -> None:
@@ -172,7 +209,9 @@ def _attribute(event: Event, parents: list[Event]) -> None:
         return
     event.parent = parents[0] if parents else None
     is_blind = not call.inputs and only_minus_inf(event.tensor.stats) and call.node.op in ("add", "mul", "cast")
-    if has_nan or not (parents or call.got_infinity or is_blind or _FILLS.fullmatch(call.node.op or "")):
+    # What is -inf gives `exp` a zero, so its Inf is its own.
+    is_fresh = call.node.op in ("exp", "expm1") and all(only_minus_inf(parent.tensor.stats) for parent in parents)
+    if has_nan or is_fresh or not (parents or call.got_infinity or is_blind or _FILLS.fullmatch(call.node.op or "")):
         event.origin = event
 
 

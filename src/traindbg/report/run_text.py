@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from traindbg.formats.opening import format_of
 from traindbg.records import Finding, Gap, RunState
 from traindbg.report import words
 from traindbg.report.finding_text import SEVERITY_STYLES, finding_lines
@@ -30,7 +31,8 @@ def run_lines(run: Run, screen: Screen, *, at_job_end: bool = False) -> list[Lin
     )
     subject = f"{len(run.ranks):,} ranks " if len(run.ranks) > 1 else ""
     lines += gap_lines(run.gaps)
-    lines.append(verdict(run.state, run.steps, run.findings, run.gaps, subject))
+    outcome = _contents(run, format.title) if (format := format_of(run)) else None
+    lines.append(verdict(run.state, run.steps, run.findings, run.gaps, "" if outcome else subject, outcome))
     lines.append(
         next_command("report", run.path) if at_job_end else next_command("sql", run.path, '"from stats limit 10"')
     )
@@ -67,15 +69,25 @@ def gap_lines(gaps: Sequence[Gap]) -> list[Line]:
     return [*lines, []] if lines else []
 
 
-def verdict(state: RunState, steps: int, findings: Sequence[Finding], gaps: Sequence[Gap], subject: str = "") -> Line:
+def verdict(
+    state: RunState,
+    steps: int,
+    findings: Sequence[Finding],
+    gaps: Sequence[Gap],
+    subject: str = "",
+    outcome: str | None = None,
+) -> Line:
     done = words.counted(steps, "step")
-    outcome = {
-        "running": f"running, {done} so far",
-        "finished": f"finished {done}",
-        "halted": f"halted after {done}",
-        "failed": f"failed after {done}",
-        "killed": f"killed after {done}",
-    }[state]
+    outcome = (
+        outcome
+        or {
+            "running": f"running, {done} so far",
+            "finished": f"finished {done}",
+            "halted": f"halted after {done}",
+            "failed": f"failed after {done}",
+            "killed": f"killed after {done}",
+        }[state]
+    )
     counts = Counter(group[0].severity for group in alike_across_ranks(findings))
     alarms = [words.counted(counts[severity], severity) for severity in ("error", "warning") if counts[severity]]
     if alarms:
@@ -88,6 +100,16 @@ def verdict(state: RunState, steps: int, findings: Sequence[Finding], gaps: Sequ
         found, style = "no findings", ""
     remarks = f" ({words.counted(counts['info'], 'remark')})" if counts["info"] else ""
     return [("traindbg", "bold"), (f": {subject}{outcome}; ", ""), (found, style), (f"{remarks}.", "")]
+
+
+def _contents(run: Run, title: str) -> str:
+    """Another tool's files tell neither how the job ended nor how many steps it took."""
+    segments = [segment for part in run.parts for table in part.status.tables.values() for segment in table]
+    pieces = [title, *[words.ranks(run.ranks)] * (run.ranks != [0])]
+    if segments:
+        first, last = min(each.first_step for each in segments), max(each.last_step for each in segments)
+        pieces.append(f"step {first}" if first == last else f"steps {first} to {last}")
+    return ", ".join(pieces)
 
 
 def next_command(command: str, folder: Path, *arguments: str) -> Line:

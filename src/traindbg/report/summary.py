@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, get_args
 
+from traindbg.formats.opening import format_of
 from traindbg.records import Finding, Phase, Severity
 from traindbg.store.documents import finding_document, to_document
 from traindbg.store.reader import Run
@@ -31,5 +32,6 @@ def report_document(run: Run) -> dict[str, Any]:
         "ranks": len(run.ranks),
         "path": str(run.path.absolute()),
         "command": run.command,
+        "format": format.title if (format := format_of(run)) else "traindbg",
     }
     return {"run": about, "findings": findings, "gaps": to_document(run.gaps)}
