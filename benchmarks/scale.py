@@ -22,6 +22,7 @@ import traindbg
 
 MOST_TIMES_AS_SLOW = 1.5  # For each unit of work, at full size beside a tenth of it.
 MOST_GROWTH_MIB = 64
+STEPS = 12
 
 
 class Cost(NamedTuple):
@@ -64,34 +65,34 @@ def evaluate(batches: int) -> None:
             total = total + model(torch.randn(2, 4)).square().mean()
 
 
-CASES: dict[str, tuple[int, Callable[[int], None]]] = {
-    "modules": (5_000, lambda size: train(nn.Sequential(*(Block() for _ in range(size // 4))), 10)),
-    "calls": (10_000, lambda size: train(Recurrent(size), 10)),
-    "batches": (100_000, evaluate),
-    "steps": (1_000_000, lambda size: train(nn.Linear(4, 4), size)),
+CASES: dict[str, tuple[int, Callable[[int, int], None]]] = {
+    "modules": (5_000, lambda size, steps: train(nn.Sequential(*(Block() for _ in range(size // 4))), steps)),
+    "calls": (10_000, lambda size, steps: train(Recurrent(size), steps)),
+    "batches": (100_000, lambda size, _: evaluate(size)),
+    "steps": (1_000_000, lambda size, _: train(nn.Linear(4, 4), size)),
 }
 
 
-def carry_out(case: str, size: int, is_watched: bool) -> Cost:
+def carry_out(case: str, size: int, steps: int, is_watched: bool) -> Cost:
     torch.set_num_threads(1)
     job = CASES[case][1]
     with tempfile.TemporaryDirectory() as folder:
         with traindbg.watch(f"{folder}/imports"):
-            job(8)
+            job(8, 2)
         began = time.process_time()
         if is_watched:
             with traindbg.watch(f"{folder}/run"):
-                job(size)
+                job(size, steps)
         else:
-            job(size)
+            job(size, steps)
         seconds = time.process_time() - began
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1 << (20 if sys.platform == "darwin" else 10))
     return Cost(seconds, peak)
 
 
-def cost_of(case: str, size: int, *, is_watched: bool) -> Cost:
+def cost_of(case: str, size: int, steps: int = STEPS, *, is_watched: bool = True) -> Cost:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(carry_out, case, size, is_watched).result()
+        return pool.submit(carry_out, case, size, steps, is_watched).result()
 
 
 def main() -> int:
@@ -100,11 +101,12 @@ def main() -> int:
     missed = False
     for case in parser.parse_args().cases:
         size = CASES[case][0]
-        tenth, whole = (cost_of(case, each, is_watched=True) for each in (size // 10, size))
+        tenth, whole = (cost_of(case, each) for each in (size // 10, size))
         slowdown, growth = whole.cpu_seconds / tenth.cpu_seconds / 10, whole.peak_mib - tenth.peak_mib
-        if case in ("modules", "calls"):  # There the job itself grows.
-            plain_tenth, plain_whole = (cost_of(case, each, is_watched=False) for each in (size // 10, size))
-            growth -= plain_whole.peak_mib - plain_tenth.peak_mib
+        if case in ("modules", "calls"):  # A larger step takes more memory, but more such steps must not.
+            growth = cost_of(case, size, 3 * STEPS).peak_mib - whole.peak_mib
+            added = whole.peak_mib - cost_of(case, size, is_watched=False).peak_mib
+            print(f"{size:,} {case} take {added:.0f} MiB beyond the job's own and the libraries")
         is_met = slowdown <= MOST_TIMES_AS_SLOW and growth <= MOST_GROWTH_MIB
         missed |= not is_met
         print(

@@ -37,8 +37,10 @@ class ParameterStates:
                     if suffix is not None:
                         stepped.add(id(parameter))
         for model in self._context.models:
-            root = model.root()
-            for weight, tensor in weights_of(model):
+            root, named = model.root(), weights_of(model)
+            is_known = all(weight.name in self._recorded for weight, _ in named)
+            classes = {} if is_known else _classes_by_path(model)
+            for weight, tensor in named:
                 known = self._recorded.get(weight.name, {})
                 is_held = tensor.requires_grad and id(tensor) in rates
                 state = {
@@ -47,7 +49,7 @@ class ParameterStates:
                     "gradient": tensor.requires_grad and (tensor.grad is not None or known.get("gradient", False)),
                     "eval": root is not None and not root.training,
                     "dtype": dtype_name(tensor.dtype),
-                    "library": known["library"] if known else _is_librarys(model, weight),
+                    "library": known["library"] if known else _is_librarys(classes, weight),
                 }
                 if state != known:
                     self._recorded[weight.name] = state
@@ -76,12 +78,14 @@ class ParameterStates:
         return fact
 
 
-def _is_librarys(model: Model, weight: Weight) -> bool:
+def _classes_by_path(model: Model) -> dict[str, type]:
+    """Of the modules that are not torch's."""
+    classes = ((member.path, type(member.module())) for member in model.members.values())
+    return {path: kind for path, kind in classes if not kind.__module__.startswith("torch.")}
+
+
+def _is_librarys(classes: dict[str, type], weight: Weight) -> bool:
     """Whether the code that decides to call it is a library's: the nearest module around it that is not torch's."""
     parts = (weight.name.module or "").split(".")
-    paths = {".".join(parts[:end]) for end in range(len(parts) + 1)}
-    around = sorted(
-        (member for member in model.members.values() if member.path in paths), key=lambda each: len(each.path)
-    )
-    kinds = [kind for member in around if not (kind := type(member.module())).__module__.startswith("torch.")]
+    kinds = [classes[path] for end in range(len(parts) + 1) if (path := ".".join(parts[:end])) in classes]
     return bool(kinds) and not is_users(kinds[-1])
