@@ -1,0 +1,147 @@
+"""Compares two runs, from their settings down to their tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from traindbg.compare.causes import explain, explain_loss, place_of
+from traindbg.compare.changes import changes_between
+from traindbg.compare.history import History
+from traindbg.compare.lanes import WEIGHT, Lane
+from traindbg.compare.listing import list_tensors
+from traindbg.compare.ranks import lanes_of
+from traindbg.compare.results import Diff, Difference, Listing
+from traindbg.compare.scalars import first_unequal_loss, first_unequal_of, paired
+from traindbg.compare.scan import Scan, Spot, scan
+from traindbg.compare.surroundings import Surroundings, owner_of
+from traindbg.compare.tolerance import Tolerance
+from traindbg.errors import TraindbgError
+from traindbg.store.reader import Run
+
+_BY_DTYPE = Tolerance()
+
+
+def diff_runs(a: Run, b: Run, tolerance: Tolerance = _BY_DTYPE, *, dump_step: int | None = None) -> Diff:
+    """`a` is the reference. `dump_step` chooses the dumps to list. Raises if the runs have nothing in common."""
+    notes: list[str] = []
+    lanes = lanes_of(a, b, tolerance, notes)
+    found = scan(lanes)
+    if not len(found.steps) and not _may_go_by_loss(lanes[0]):
+        raise TraindbgError(f"{a.path} and {b.path} have nothing in common: {_why_unrelated(lanes[0])}.")
+    spot = _by_learning_rate(lanes, found) or found.parting
+    first, differing = _explained(spot, found) if spot else (None, None)
+    if (by_loss := _by_loss(lanes, found)) and (first is None or by_loss.place.step < first.place.step):
+        first, differing = by_loss, None
+    inexact = found.inexact and place_of(
+        found.inexact, Surroundings(found.inexact.lane, found.inexact.rows), found.steps
+    )
+    dumped = _dumped(lanes, spot, dump_step)
+    steps = found.steps if len(found.steps) else paired(lanes[0], "loss")[0]
+    notes += [note for lane in lanes for note in lane.notes]
+    notes += _remarks(lanes[0], has_tensors=bool(len(found.steps)))
+    return Diff(
+        str(a.path),
+        str(b.path),
+        len(steps) if first is None else int(np.count_nonzero(steps <= first.place.step)),
+        first,
+        inexact,
+        differing,
+        dumped,
+        *_unpaired(lanes[0]),
+        changes_between(a, b),
+        list(dict.fromkeys(notes)),
+    )
+
+
+def _explained(spot: Spot, found: Scan) -> tuple[Difference, Listing]:
+    rows, row, around = spot.rows, spot.row, Surroundings(spot.lane, spot.rows)
+    # All are held to the bound that the first difference was found by.
+    bounds = (rows.tolerance, rows.rounding, np.zeros(len(rows.a)))
+    tolerances = next((bound for bound in bounds if rows.error[row] > bound[row]), bounds[-1])
+    later = np.flatnonzero(rows.error > tolerances)
+    listing = list_tensors(around, [row, *later[later > row].tolist()], tolerances)
+    # Where a module's input and output both differ, the output is the one to be named.
+    named = next((each for each in around.own_outputs(row) if each in later), row)
+    (pair,) = listing.tensors[:1] if named == row else list_tensors(around, [named], tolerances).tensors
+    return explain(spot, around, pair, found.steps), listing
+
+
+def _by_learning_rate(lanes: list[Lane], found: Scan) -> Spot | None:
+    """Another learning rate is a cause however little it moved the weights, unless that is lost in noise for good."""
+    lane, parting = next(lane for lane in lanes if "weight" in lane.roles), found.parting
+    if found.inexact is None or not lane.tolerance.is_default or not (rate := first_unequal_of(lane, "learning_rate")):
+        return None
+    later = found.steps[found.steps > rate.step]
+    if not len(later) or (later[0] > parting.step if parting else later[0] != found.inexact.step):
+        return None
+    rows = lane.step(int(later[0]))
+    moved = [] if rows is None else np.flatnonzero((rows.error > 0) & (rows.role == WEIGHT)).tolist()
+    if rows is None or not moved or (parting and parting.when == (later[0], -1)):
+        return None
+    return Spot(lane, rows, moved[0])
+
+
+def _by_loss(lanes: list[Lane], found: Scan) -> Difference | None:
+    """In steps without statistics, the loss is all there is."""
+    losses = [(loss, lane) for lane in lanes if (loss := first_unequal_loss(lane))]
+    if not losses:
+        return None
+    loss, lane = min(losses, key=lambda pair: pair[0].step)
+    return None if loss.step in found.steps else explain_loss(lane, loss)
+
+
+def _may_go_by_loss(lane: Lane) -> bool:
+    """Where a run has no tensors at all, as a MindSpore summary."""
+    return None in (lane.a.reach(0), lane.b.reach(0)) and bool(len(paired(lane, "loss")[0]))
+
+
+def _why_unrelated(lane: Lane) -> str:
+    if not (lane.a.tensors.names and lane.b.tensors.names) or lane.links:
+        return "no tensor is recorded in the same step of both"
+    ours, theirs = (next(iter(each.tensors.names.values())) for each in (lane.a, lane.b))
+    return f"no tensor has the same name in both (A has {ours.shown}, B has {theirs.shown})"
+
+
+def _dumped(lanes: list[Lane], spot: Spot | None, step: int | None) -> Listing | None:
+    """By default those of the step that showed the difference, or else of the nearest one after it, or the last."""
+    lane = next((each for each in (*([spot.lane] if spot else []), *lanes) if each.dumped_steps), lanes[0])
+    steps = lane.dumped_steps
+    if step is not None and step not in steps:
+        both = f"Both dumped {len(steps)} steps, from {steps[0]} to {steps[-1]}" if steps else "They share no dumps"
+        raise TraindbgError(f"Step {step} was not dumped by both runs. {both}.")
+    if not steps:
+        return None
+    if step is None:
+        step = next((each for each in steps if spot and each >= spot.step), steps[-1])
+    rows = spot.rows if spot and spot.lane is lane and spot.step == step else lane.step(step)
+    if rows is None or not rows.dumps:
+        return None
+    chosen = [row for row in range(len(rows.a)) if rows.key(row) in rows.dumps]
+    return list_tensors(Surroundings(lane, rows), chosen, rows.tolerance)
+
+
+def _unpaired(lane: Lane) -> tuple[list[str], list[str]]:
+    def alone(history: History, side: int) -> list[str]:
+        names = history.tensors.names
+        linked = {owner_of(names[pair[side]]) for link in lane.links for pair in link.pairs}
+        owners = dict.fromkeys(owner_of(name) for name in names.values() if name.role in lane.roles)
+        return ["/".join(filter(None, owner)) for owner in owners if owner not in linked and any(owner)]
+
+    return alone(lane.a, 0), alone(lane.b, 1)
+
+
+def _remarks(lane: Lane, *, has_tensors: bool) -> Iterator[str]:
+    if not has_tensors:
+        yield "The runs have no tensors to compare, so only their losses are."
+    for link in lane.links:
+        ours, theirs = ("/".join(filter(None, each)) for each in zip(link.models, link.prefixes, strict=True))
+        if ours != theirs:
+            yield f"{ours or 'The model'} in A is taken to be {theirs or 'the model'} in B."
+    if lane.a.steps != lane.b.steps:
+        yield f"The number of steps is {lane.a.steps:,} in A and {lane.b.steps:,} in B."
+    for label, history in (("A", lane.a), ("B", lane.b)):
+        if history.run.state != "finished":
+            yield f"{label} {'is still' if history.run.state == 'running' else 'has ended as'} {history.run.state}."
+        yield from (f"{label} lacks {gap.part}: {gap.reason}." for gap in history.run.gaps)
