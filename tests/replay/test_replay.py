@@ -57,6 +57,7 @@ FAULTS = {
     "batch_norm": (lambda x: F.batch_norm(x, torch.zeros(4), -torch.ones(4)), "forward", "domain"),
     "layer_norm": (lambda x: F.layer_norm(x * 0, [4], eps=0), "forward", "domain"),
     "reciprocal": (lambda x: torch.complex(x * 0, x * 0).reciprocal().real, "forward", "domain"),
+    "masked_fill": (lambda x: x.masked_fill_(x == x, torch.nan), "forward", "domain"),
     "sqrt": (lambda x: (x * 0).sqrt_(), "backward", "domain"),
     "pow": (lambda x: (x * 0 + 1e-30).pow(-1), "backward", "precision"),
     "acos": (lambda x: (x * 0 + 1).acos(), "backward", "domain"),

@@ -149,7 +149,7 @@ class Run:
 
     @_warning_of_damage
     def table(self, name: str = "stats", *, steps: Numbers = None, ranks: Numbers = None) -> pa.Table:
-        """The rows of `stats`, `scalars` or `facts`."""
+        """The rows of `stats`, `scalars`, `facts` or `ops`."""
         if name not in SCHEMAS:
             raise TraindbgError(f"A table is {either(list(SCHEMAS))}, not {name!r}.")
         return pa.concat_tables(self._catalogue.rows(name, steps=steps, ranks=ranks))

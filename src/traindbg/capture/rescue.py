@@ -81,7 +81,7 @@ class Rescue:
         states = {model.name: self._state_of(model) for model in self._models if model.weights} | {"parameters": strays}
         states = {name: state for name, state in states.items() if state}
         if len(states) == 1:
-            return {"weights": self._save("weights", *states.values())}
+            return {"weights": self._save("weights", states.popitem()[1])}
         return {f"weights of {name}": self._save(f"weights.{name}", state) for name, state in states.items()}
 
     def _state_of(self, model: Model) -> dict[str, Tensor]:

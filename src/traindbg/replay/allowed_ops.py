@@ -17,8 +17,8 @@ MAX_RESULT_ELEMENTS = 1 << 30
 # Besides those that torch tags as pointwise. Each stands for its in-place form too.
 _ALLOWED = frozenset(
     """
-    _to_copy copy floor_divide complex polar hardswish glu log_sigmoid_forward _prelu_kernel native_dropout mvlgamma
-    elu_backward hardswish_backward hardtanh_backward leaky_relu_backward softplus_backward
+    _to_copy copy fill floor_divide complex polar hardswish glu log_sigmoid_forward _prelu_kernel native_dropout
+    mvlgamma elu_backward hardswish_backward hardtanh_backward leaky_relu_backward softplus_backward
     sum nansum mean prod std var std_mean var_mean logsumexp cumsum cumprod logcumsumexp trace median nanmedian
     amax amin max min norm linalg_vector_norm linalg__powsum dist renorm _cdist_forward _pdist_forward _euclidean_dist
     mm bmm mv dot vdot addmm addbmm baddbmm addmv addr _addmm_activation linalg_cross convolution
@@ -34,7 +34,7 @@ _ALLOWED = frozenset(
     index_add index_put index_select gather scatter_add scatter_reduce embedding
     _linalg_det _linalg_slogdet _linalg_solve_ex _linalg_eigh _linalg_svd linalg_eig linalg_inv_ex linalg_cholesky_ex
     linalg_solve_triangular linalg_matrix_exp linalg_qr cholesky_solve _fft_r2c _fft_c2c
-    normal uniform exponential log_normal cauchy bernoulli _standard_gamma _sample_dirichlet
+    normal uniform exponential log_normal cauchy bernoulli _standard_gamma
     """.split()
 )
 
@@ -83,7 +83,9 @@ def check_arguments(op: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
 
 
 def _is_pointwise(op: Any) -> bool:
-    return torch.Tag.pointwise in op.tags and "mvlgamma" not in str(op)  # An argument of that one sizes a tensor.
+    _, packet, overload = str(op).split(".")
+    pure = internals.aten_op(packet.removesuffix("_"), overload) or op  # Some in-place forms lack the tag.
+    return torch.Tag.pointwise in pure.tags and "mvlgamma" not in packet  # An argument of that one sizes a tensor.
 
 
 def _on_meta(value: Tensor | torch.device) -> Tensor | torch.device:

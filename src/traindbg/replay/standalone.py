@@ -48,7 +48,7 @@ class _Writer:
         call = self._call
         # The op has run, so its name is torch's own, and so are its keywords.
         arguments = [*map(self._code, call.args), *(self._keyword(*item) for item in call.kwargs.items())]
-        seeds = [given and self._tensor(f"gradient{n}", given) for n, given in enumerate(call.gradients or ())]
+        seeds = [self._tensor(f"gradient{n}", given) if given else None for n, given in enumerate(call.gradients or ())]
         if (state := draws_from(call, self._device)) is not None:
             self.tensors["random_state"] = state
             self._lines.append(f'torch{".cuda" * (self._device == "cuda")}.set_rng_state(saved["random_state"])')

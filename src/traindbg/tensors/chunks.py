@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,9 +28,15 @@ def chunks(*arrays: Array) -> Iterator[tuple[Box, list[Array]]]:
     mappings = [mapping for mapping in map(_read_only_mapping, arrays) if mapping is not None]
     for index in chunk_indices(first.shape, limit):
         box = (*index, *(slice(0, length) for length in first.shape[len(index) :]))
-        yield box, [np.asarray(array[(*box, ...)]) for array in arrays]
+        yield box, [view(array, box) for array in arrays]
         for mapping in mappings:
             mapping.madvise(mmap.MADV_DONTNEED)  # Or the pages that were read would count as ours until we exit.
+
+
+def view(array: Array, index: Sequence[int | slice]) -> Array:
+    """An array even where the index picks one element."""
+    entries: tuple[Any, ...] = (*index, ...)
+    return np.asarray(array[entries])
 
 
 def exact(array: Array) -> Array:
@@ -66,5 +72,5 @@ def _read_only_mapping(array: Array) -> mmap.mmap | None:
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
     if not isinstance(owner, mmap.mmap):
         return None
-    with memoryview(owner) as view:
-        return owner if view.readonly else None
+    with memoryview(owner) as memory:
+        return owner if memory.readonly else None

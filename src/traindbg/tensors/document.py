@@ -11,7 +11,7 @@ from traindbg.records import Stats
 from traindbg.store.documents import to_document
 from traindbg.tensors import views
 from traindbg.tensors.change import change, check_tolerance, difference, largest_change
-from traindbg.tensors.chunks import Array, gathered
+from traindbg.tensors.chunks import Array, gathered, view
 from traindbg.tensors.slices import Index, kept_axes, parse_slice, slice_text, unsliced
 
 MAX_VALUES = 100_000
@@ -20,7 +20,7 @@ _CORNER = (8, 6)  # Rows and columns.
 
 def part_of(array: Array, slice: str | None) -> Array:
     """A view, so nothing is read yet."""
-    return array[(*parse_slice(slice or "", array.shape), ...)]
+    return view(array, parse_slice(slice or "", array.shape))
 
 
 def tensor_document(
@@ -39,7 +39,7 @@ def tensor_document(
     """
     check_tolerance(tolerance)
     index = parse_slice(slice or "", array.shape)
-    part = array[(*index, ...)]
+    part = view(array, index)
     stats = views.statistics(part)
     spread = views.histogram(part, stats, bins)
     is_listed = part.size <= max_values and max(part.shape, default=0) <= max(max_values, 1)
@@ -72,7 +72,7 @@ def statistics_document(stats: Stats) -> dict[str, Any]:
 def _corner(part: Array) -> Array:
     """With as many axes as `part`."""
     lengths = ((1,) * part.ndim + _CORNER)[len(_CORNER) :]
-    return part[(*(slice(length) for length in lengths), ...)]
+    return view(part, [slice(length) for length in lengths])
 
 
 def _non_finite(part: Array, index: Index, shape: tuple[int, ...]) -> views.NonFinite:
@@ -93,7 +93,7 @@ def _change(array: Array, previous: Array, index: Index, tolerance: float, *, is
         raise TraindbgError(
             f"Cannot compare: the tensor had the shape {list(previous.shape)}, and now has {list(array.shape)}."
         )
-    now, before = array[(*index, ...)], previous[(*index, ...)]
+    now, before = view(array, index), view(previous, index)
     found = change(now, before, tolerance * largest_change(array, previous)[0] if tolerance else 0.0)
     shown: Callable[[Array], Array] = gathered if is_listed else lambda part: gathered(_corner(part))
     differences = difference(shown(now), shown(before), found.threshold)

@@ -1,4 +1,4 @@
-"""The batch, the weights and the op's operands that were saved at a fault, listed as dumps are."""
+"""The batches, the weights and the op's operands that were saved at a fault, listed as dumps are."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def saved_tensors(run: Run) -> list[Dumped]:
     found: dict[str, list[Dumped]] = {}
     for finding in run.findings:
         for what, file in finding.saved.items():
-            if what.partition(" ")[0] in ("batch", "weights", "op"):
+            if what.partition(" ")[0] in ("batch", "recent", "weights", "op"):
                 try:
                     found[file] = _tensors_of(run, finding, file)
                 except TraindbgError as error:

@@ -42,7 +42,7 @@ class Shelf:
             raise
         if pattern is None:
             with suppress(TraindbgError):
-                return dumps, lookup.select(self.saved, **place)
+                return dumps, lookup.select(self.saved, None, **place)
         return dumps, []
 
     def document(self, dumped: Dumped, *, with_change: bool = False, **options: Any) -> dict[str, Any]:
