@@ -78,7 +78,8 @@ def _by_learning_rate(lanes: list[Lane], found: Scan) -> Spot | None:
         return None
     rows = lane.step(int(later[0]))
     moved = [] if rows is None else np.flatnonzero((rows.error > 0) & (rows.role == WEIGHT)).tolist()
-    if rows is None or not moved or (parting and parting.when == (later[0], -1)):
+    has_noise = found.inexact.step < later[0]
+    if rows is None or not moved or (has_noise and parting and parting.when == (later[0], -1)):
         return None
     return Spot(lane, rows, moved[0])
 

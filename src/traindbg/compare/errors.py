@@ -9,6 +9,7 @@ from traindbg.compare.rows import Array, Window, starts_of_runs
 from traindbg.records import ABS_MEAN, COUNT, MAX, MEAN, MIN, NAN, NEG_INF, POS_INF, RMS
 
 _FLOOR = 0.1
+_ROWS_IN_CACHE = 8192
 _TINY = np.finfo(np.float64).tiny
 
 
@@ -32,7 +33,15 @@ def floors(a: Window, b: Window, roles: Array) -> Array:
     return found
 
 
-def relative_errors(a: Window, b: Window, floor: Array | float, atol: float) -> Array:
+def relative_errors(a: Window, b: Window, floor: Array, atol: float) -> Array:
+    errors = np.empty(len(a))
+    for start in range(0, len(a), _ROWS_IN_CACHE):
+        rows = slice(start, start + _ROWS_IN_CACHE)
+        errors[rows] = _relative_errors(a[rows], b[rows], floor[rows], atol)
+    return errors
+
+
+def _relative_errors(a: Window, b: Window, floor: Array, atol: float) -> Array:
     """Extremes are held against the largest size, and means against the root mean square, never against themselves."""
     ours, theirs = a.stats, b.stats
     with np.errstate(all="ignore"):
