@@ -2,14 +2,17 @@
 
 import math
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 from watching import Apply, batches, log_first, mlp, train, unchanged, watched
 
+from traindbg.capture.dumps import saver
 from traindbg.capture.dumps.dumps import Dumps
 from traindbg.settings.dump_properties import ALL_MODELS
 
@@ -192,6 +195,12 @@ def test_odd_tensors_are_saved_or_explained(folder):
     ]
 
 
+def test_an_output_that_only_its_class_can_read_is_explained(folder):
+    model = Apply(lambda x: TwoTensor(x, x))
+    run = watched(lambda: model(torch.ones(2)), folder, allow_gaps=True, dump_step=0).run
+    assert not run.dumps() and "Apply:output and others like it were left out: it is a TwoTensor" in run.gaps[0].reason
+
+
 def test_the_selection_changes_while_the_job_runs(folder, monkeypatch):
     made, install = [], Dumps.install
     monkeypatch.setattr(Dumps, "install", lambda self, cleanup: (made.append(self), install(self, cleanup)))
@@ -249,3 +258,34 @@ def test_compiled_code_shows_its_boundary_and_weights(folder):
     assert "'1' runs inside compiled code" in run.findings[0].message
     assert "Only the weights and their gradients were dumped of 0" in run.findings[0].message
     assert run.table("ops")["op"].to_pylist()[2:5] == ["compiled", "square", "mean"]
+
+
+def test_copies_from_a_device_are_handed_over_only_once_they_have_arrived(folder, monkeypatch):
+    """The CPU stands in for a device whose copies land only when they are waited for."""
+    under_way, most = [], 0
+
+    class Event:
+        def record(self, stream):
+            self.copy = under_way[-1][0]
+
+        def query(self):
+            return False
+
+        def synchronize(self):
+            nonlocal most
+            most = max(most, len(under_way))
+            self.copy.copy_(under_way.pop(0)[1])
+
+    def start_copy(values, *, pinned):
+        under_way.append((torch.full(values.shape, torch.nan), values.clone()))
+        return under_way[-1][0]
+
+    api = SimpleNamespace(Event=Event)
+    fake = SimpleNamespace(stream_api=lambda _: api, is_capturing=lambda _: False, current_stream=lambda _: None)
+    monkeypatch.setattr(saver, "streams", fake)
+    monkeypatch.setattr(saver, "host_copy", start_copy)
+    monkeypatch.setattr(saver, "MAX_BYTES_IN_FLIGHT", 600)
+    monkeypatch.setenv("TRAINDBG_LATE_ROWS", "1")
+    run = watched(lambda: train(mlp(), batches(3)), folder, dump_step="1-2").run
+    assert_like_rows(run, (1, 2))
+    assert 1 < most < len(run.dumps(range(1, 2))) and not under_way

@@ -181,5 +181,4 @@ def _numpy_dtype(name: str) -> np.dtype[Any]:
 
         if not hasattr(ml_dtypes, name):
             raise TraindbgError(f"Reading a {name} tensor needs a newer ml_dtypes.")
-        return np.dtype(getattr(ml_dtypes, name))
-    return np.dtype(name)
+    return np.dtype(name)  # Importing ml_dtypes has made its names known.

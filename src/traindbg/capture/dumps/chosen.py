@@ -6,7 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from traindbg import torch_internals as internals
 from traindbg.capture.context import Context
+from traindbg.capture.dumps.copies import why_unreadable
 from traindbg.capture.dumps.explanations import Census
 from traindbg.capture.dumps.saver import Saver
 from traindbg.capture.dumps.timeline import Timeline
@@ -33,6 +35,7 @@ class ChosenModules:
         self._timeline, self._saver, self._disk = timeline, saver, disk
         self._on_row = context.scope.guarded(DUMPS, self._save_row)
         self._before_call = context.scope.guarded(DUMPS, self._save_inputs)
+        self._after_call = context.scope.guarded(DUMPS, self._check_outputs)
 
     def turn(self) -> None:
         """Listens if this step is chosen, and otherwise stops."""
@@ -42,9 +45,11 @@ class ChosenModules:
             self.census.count_models()
             context.sheet.on_row.discard(self._on_row)
             context.modules.before.discard(self._before_call)
+            context.modules.after.discard(self._after_call)
         if self.is_dumping:
             context.sheet.is_recording = True  # Whatever `record_every` says: tensors come here by way of their rows.
             context.sheet.on_row.add(self._on_row)
+            context.modules.after.add(self._after_call)
             if self._properties.options.mode != "output":
                 context.modules.before.add(self._before_call)
 
@@ -62,6 +67,15 @@ class ChosenModules:
             call = self._context.sheet.calls.get(member.output, 0)
             for number, tensor in enumerate(tensors_in((args, kwargs))[:MAX_TENSORS_PER_CALL]):
                 self._save(member.name("input", number), call, tensor)
+
+    def _check_outputs(self, member: Member, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        """One that can't be read gets no row, and would be missing without a word."""
+        if not member.is_wrapper and self.saves(member.output):
+            for number, tensor in enumerate(tensors_in(output)[:MAX_TENSORS_PER_CALL]):
+                with internals.isolated():
+                    reason = why_unreadable(tensor)
+                if reason is not None:
+                    self._saver.refuse(member.name("output", number).shown, reason)
 
     def _save(self, name: TensorName, call: int, tensor: Tensor) -> None:
         if self.saves(name):

@@ -19,12 +19,10 @@ MAX_DENSE_BYTES = 1 << 30  # Of a sparse tensor, which is saved with its zeros.
 def dense_parts(tensor: Tensor) -> dict[str, Tensor]:
     """The strided tensors that hold its values, by what follows its name. Raises `UnreadableError` with the reason."""
     tensor = internals.local_shard(tensor)
-    try:
-        pieces = contents_of(tensor).pieces
-    except UnreadableError:
-        raise UnreadableError(_why_unreadable(tensor)) from None
+    if (reason := why_unreadable(tensor)) is not None:
+        raise UnreadableError(reason)
     if tensor.is_nested:
-        return {f"[{number}]": piece.tensor.detach() for number, piece in enumerate(pieces)}
+        return {f"[{number}]": piece.tensor.detach() for number, piece in enumerate(contents_of(tensor).pieces)}
     if tensor.layout is torch.strided:
         return {"": tensor.detach()}
     if tensor.numel() * tensor.itemsize > MAX_DENSE_BYTES:
@@ -32,10 +30,14 @@ def dense_parts(tensor: Tensor) -> dict[str, Tensor]:
     return {"": tensor.detach().cpu().to_dense()}
 
 
-def _why_unreadable(tensor: Tensor) -> str:
-    if type(tensor) not in (Tensor, torch.nn.Parameter):
-        return f"it is a {type(tensor).__name__}, whose values only its own code can read"
-    return "it is quantized" if tensor.is_quantized else "it has no values in memory"
+def why_unreadable(tensor: Tensor) -> str | None:
+    try:
+        contents_of(tensor)
+    except UnreadableError:
+        if type(tensor) not in (Tensor, torch.nn.Parameter):
+            return f"it is a {type(tensor).__name__}, whose values only its own code can read"
+        return "it is quantized" if tensor.is_quantized else "it has no values in memory"
+    return None
 
 
 def host_copy(values: Tensor, *, pinned: bool = False) -> Tensor:
@@ -51,8 +53,4 @@ def content_of(copy: Tensor) -> Content:
 
 def snapshot(tensor: Tensor) -> Tensor | None:
     """A copy on the same device. None if there are no values to copy."""
-    try:
-        contents_of(tensor)
-    except UnreadableError:
-        return None
-    return internals.local_shard(tensor).detach().clone()
+    return None if why_unreadable(tensor) else internals.local_shard(tensor).detach().clone()

@@ -103,7 +103,7 @@ class Census:
         if late := tuple(each for each in idle if each[0] >= end):
             yield f"The job ended after {counted(end, 'step')}, counted from 0, and so before step {steps_text(late)}."
         if passed := tuple(each for each in idle if each[0] < end):
-            yield f"No chosen module ran while step {steps_text(passed)} was being dumped."
+            yield f"No chosen module gave a tensor while step {steps_text(passed)} was being dumped."
 
     def _hidden_by_compiling(self) -> Iterator[str]:
         called = {(name.model, name.module) for name in self._met if not name.role.startswith("weight")}

@@ -5,6 +5,7 @@ A dispatch mode would see both, but while one is on, torch picks other formulas 
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 import threading
@@ -36,7 +37,9 @@ OPS = "the watching of ops"
 _HAVE_FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _IN_PLACE = re.compile(r"[^_].*_|_foreach.*_|__(setitem|i(add|sub|mul|truediv|div|floordiv|pow|mod|and|or|xor))__")
 _NO_OPS = re.compile(r"__(get|set|deepcopy|reduce_ex|setstate)__|grad|backward|requires_grad_|resize.*|.*empty.*")
-_DISTRIBUTED = re.compile(r"c10d|torch[./]distributed")  # Its buffers may be unfilled, or still on their way.
+# The buffers that these work on may be unfilled, or still on their way.
+_DISTRIBUTED_MODULES = ("torch.distributed", "torch._ops.c10d", "torch._ops._c10d", "torch._ops.fsdp")
+_DISTRIBUTED_FILES = os.path.join(os.path.dirname(torch.__file__), "distributed", "")
 
 Owner = tuple[str | None, str | None]  # A model, and a module of it.
 _NOBODY: Owner = (None, None)
@@ -109,7 +112,7 @@ class OpMode(TorchFunctionMode):
         first_node = internals.next_node_number()
         result = func(*args, **kwargs) if stack else self._outside.__torch_function__(func, types, args, kwargs)
         caller = sys._getframe(1)
-        if not _DISTRIBUTED.search(f"{getattr(func, '__module__', '')} {caller.f_code.co_filename}"):
+        if not (_is_distributed(func) or caller.f_code.co_filename.startswith(_DISTRIBUTED_FILES)):
             owner = stack[-1] if stack else _NOBODY
             self._after(owner, name, (args, kwargs), result, first_node, caller, target, kept)
         return result
@@ -153,7 +156,7 @@ class OpMode(TorchFunctionMode):
             try:
                 owner, first_node = stack[-1] if stack else _NOBODY, internals.next_node_number()
                 result = self._within(owner, True, original, (cls, *args), kwargs)
-                if not _DISTRIBUTED.search(cls.__module__):
+                if not _is_distributed(cls):
                     name = node_op_name(cls.__name__)
                     self._after(owner, name, (), result, first_node, sys._getframe(1), only_hooks=True)
                 return result
@@ -227,6 +230,10 @@ class OpMode(TorchFunctionMode):
             op = replace(forward, label=label, phase="backward", inputs=tensors_in(incoming), results=made)
             with self._lock:
                 self._observer.observe(op)
+
+
+def _is_distributed(function: object) -> bool:
+    return str(getattr(function, "__module__", "")).startswith(_DISTRIBUTED_MODULES)
 
 
 @lru_cache(maxsize=4096)

@@ -61,7 +61,8 @@ class Saver:
                 for suffix, values in dense_parts(tensor).items():
                     self._copy(entry, suffix, values, scale)
             except REFUSALS as error:
-                self._refuse(entry, str(error) if isinstance(error, UnreadableError) else reason_of(error))
+                reason = str(error) if isinstance(error, UnreadableError) else reason_of(error)
+                self.refuse(shown_name(entry.model, entry.name), reason)
             self._pass_on(MAX_BYTES_IN_FLIGHT)
 
     def flush(self) -> None:
@@ -98,11 +99,11 @@ class Saver:
                 values = (values.float() if _must_widen(values, scale) else values).div_(float(scale))
             self._disk.put(entry, suffix, content_of(values))
 
-    def _refuse(self, entry: Entry, reason: str) -> None:
+    def refuse(self, tensor: str, reason: str) -> None:
         if reason not in self._refusals:
             self._refusals.add(reason)
-            sentence = f"{shown_name(entry.model, entry.name)} and others like it were left out: {reason}"
-            self._context.writer.add_gap(Gap(DUMPS, entry.step, sentence))
+            sentence = f"{tensor} and others like it were left out: {reason}"
+            self._context.writer.add_gap(Gap(DUMPS, self._context.clock.step, sentence))
 
 
 def _must_widen(values: Tensor, scale: Number | None) -> bool:
