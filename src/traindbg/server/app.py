@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from pathlib import Path
 
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
@@ -20,10 +19,10 @@ from traindbg.errors import TraindbgError
 from traindbg.server.exchange import answer
 from traindbg.server.guard import HostGuard, TokenGuard
 from traindbg.server.root import OutsideRoot, Root
-from traindbg.server.routes import run, runs
+from traindbg.server.routes import charts, run, runs, tensors
+from traindbg.server.saved_page import STATIC
 
-STATIC = Path(__file__).with_name("static")
-_GROUPS = (runs, run)
+_GROUPS = (runs, run, charts, tensors)
 
 
 def create_app(root: Root, token: str, allowed_hosts: Collection[str] = (), base_path: str = "") -> ASGIApp:

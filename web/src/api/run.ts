@@ -82,3 +82,6 @@ export interface Overview {
 }
 
 export const overview = (run: string): Call<Overview> => ({ route: "run", params: { run } });
+
+/** Stays the same while a running job finds more. */
+export const findingId = ({ key, rank }: Finding): string => `${rank}:${key}`;

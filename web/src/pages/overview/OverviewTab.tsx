@@ -1,13 +1,12 @@
-import { Card } from "../../components/Card";
-import { SourceCode } from "../../components/SourceCode";
 import type { RunView } from "../run/links";
+import { Findings } from "./Findings";
+import { Timeline } from "./Timeline";
 
-export function OverviewTab({ overview }: RunView) {
+export function OverviewTab(view: RunView) {
   return (
     <div class="stack">
-      {overview.findings.map((finding) => (
-        <Card title={finding.message}>{finding.source && <SourceCode source={finding.source} guilty />}</Card>
-      ))}
+      <Findings {...view} />
+      <Timeline {...view} />
     </div>
   );
 }

@@ -1,4 +1,5 @@
 import type { Overview } from "../../api/run";
+import type { Marker } from "../../charts/LineChart";
 import type { Params } from "../../query";
 import { href } from "../../routing";
 
@@ -15,4 +16,11 @@ export interface RunView {
 
 export function runHref(run: string, tab = "overview", params?: Params): string {
   return href(`run/${tab}`, { run, ...params });
+}
+
+/** Changes when there is more to read. */
+export const progressOf = ({ state, steps }: Overview): string => `${state} ${steps}`;
+
+export function findingMarkers({ findings }: Overview): Marker[] {
+  return findings.slice(0, 50).map(({ step, kind, severity }) => ({ step, label: kind, tone: severity }));
 }

@@ -1,6 +1,8 @@
 import type { ComponentType } from "preact";
 import type { Overview } from "../../api/run";
+import { GraphTab } from "../graph/GraphTab";
 import { OverviewTab } from "../overview/OverviewTab";
+import { TensorsTab } from "../tensors/TensorsTab";
 import type { RunView } from "./links";
 
 export interface Tab {
@@ -14,4 +16,8 @@ export interface Tab {
   offered?: (overview: Overview) => boolean;
 }
 
-export const TABS: Tab[] = [{ id: "overview", label: "Overview", View: OverviewTab, saved: true }];
+export const TABS: Tab[] = [
+  { id: "overview", label: "Overview", View: OverviewTab, saved: true },
+  { id: "graph", label: "Graph", View: GraphTab, saved: true },
+  { id: "tensors", label: "Tensors", View: TensorsTab },
+];

@@ -1,0 +1,35 @@
+"""A run's graph for the pages: nodes refer to each other, and to their source lines, by position."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from traindbg.records import Source
+from traindbg.store.graph import read_graph
+from traindbg.store.reader import Run
+
+
+def graph_document(run: Run, rank: int) -> dict[str, Any]:
+    nodes = read_graph(run, rank)
+    position = {(node.model, node.name): index for index, node in enumerate(nodes)}
+    sources: dict[object, tuple[int, Source]] = {}
+
+    def number(source: Source) -> int:
+        return sources.setdefault((source.file, source.line, source.columns), (len(sources), source))[0]
+
+    return {
+        "nodes": [
+            (
+                node.model,
+                node.name,
+                node.kind,
+                node.op,
+                None if node.parent is None else position.get((node.model, node.parent)),
+                [position[node.model, name] for name in node.inputs if (node.model, name) in position],
+                list(map(number, node.stack)),
+            )
+            for node in nodes
+        ],
+        "sources": [source for _, source in sources.values()],
+        "skipped": list(run.damaged.values()),
+    }

@@ -1,0 +1,1 @@
+"""Recorded rows over the steps, thinned to what a screen can show."""

@@ -1,0 +1,96 @@
+"""The heat map, the scalars and a tensor's history, as the pages get them."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from traindbg.report.series import readings
+from traindbg.report.series.readings import OfTensors, module_and_role
+from traindbg.report.series.thinning import Label, Reading, Thinned, thin
+from traindbg.store.reader import Run
+
+Measure = Literal["activation", "gradient", "update", "dead", "non_finite"]
+
+_HEAT_COLUMNS, _LINE_COLUMNS = 768, 1024
+_ROLES = ("input", "weight", "output", "output_grad", "weight_grad")
+_MEASURES: dict[Measure, Reading] = {
+    "activation": OfTensors("rms", ("input", "output")),
+    "gradient": OfTensors("rms", ("output_grad", "weight_grad")),
+    "update": readings.LeastUpdates(),
+    "dead": OfTensors("zero_share", ("output",)),
+    "non_finite": OfTensors("non_finite_share", _ROLES),
+}
+
+
+@dataclass(frozen=True)
+class Charts:
+    run: Run
+    rank: int
+    steps: range | None = None
+    seconds: float | None = None  # For reading. An answer that needed more has `unread` above 0.
+
+    def heat_map(self, measure: Measure, columns: int = _HEAT_COLUMNS) -> dict[str, Any]:
+        measured = self._thin(readings.MeasuredUpdates(), columns) if measure == "update" else None
+        is_measured = measured is not None and len(measured.grid.labels) > 0
+        thinned = measured if measured and is_measured else self._thin(_MEASURES[measure], columns)
+        order = None if measure in ("activation", "dead") else self._by_layer(thinned)
+        document = self._document(thinned, np.float32, order)
+        return document | {"measure": measure, "is_bound": measure == "update" and not is_measured}
+
+    def scalars(self) -> dict[str, Any]:
+        return self._document(self._thin(readings.Scalars(), _LINE_COLUMNS), np.float64)
+
+    def history(self, model: str | None, name: str) -> dict[str, Any]:
+        return self._document(self._thin(readings.OfOneTensor(model, name), _LINE_COLUMNS), np.float64)
+
+    def _thin(self, reading: Reading, columns: int) -> Thinned:
+        return thin(self.run, self.rank, reading, self.steps, columns, self.seconds)
+
+    def _by_layer(self, thinned: Thinned) -> Callable[[Label], tuple[int, int]]:
+        """Gradients are recorded last layer first, and weights apart. The forward pass gives every map one order."""
+        first = int(thinned.grid.steps[0]) if len(thinned.grid.steps) else 0
+        outputs = thin(self.run, self.rank, _MEASURES["activation"], range(first, first + thinned.width), 1, 0)
+        places: dict[Label, int] = {}
+        for model, name in outputs.grid.labels:
+            module, role = module_and_role(name)
+            places.setdefault((model, name if role == "input" else module), len(places))
+
+        def place(label: Label) -> tuple[int, int]:
+            model, name = label
+            module, role = module_and_role(name)
+            owner = name if role == "input" else module
+            while owner and (model, owner) not in places:  # Some modules hold weights and are never called.
+                owner = owner.rpartition(".")[0]
+            return places.get((model, owner), len(places)), _ROLES.index(role)
+
+        return place
+
+    def _document(
+        self, thinned: Thinned, dtype: type[np.floating[Any]], order: Callable[[Label], Any] | None = None
+    ) -> dict[str, Any]:
+        """`low`, `high` and `marks` are arrays of rows by columns, in base64."""
+        grid, limit = thinned.grid, np.finfo(dtype).max
+        rows = sorted(range(len(grid.labels)), key=lambda row: order(grid.labels[row]) if order else row)
+        return {
+            "start": thinned.steps.start,
+            "stop": thinned.steps.stop,
+            "width": thinned.width,
+            "unread": thinned.unread,
+            "skipped": list(self.run.damaged.values()),
+            "labels": [grid.labels[row] for row in rows],
+            "steps": grid.steps.tolist(),
+            "dtype": np.dtype(dtype).name,
+            "low": _encoded(grid.low[rows].clip(-limit, limit).astype(dtype)),
+            "high": _encoded(grid.high[rows].clip(-limit, limit).astype(dtype)),
+            "marks": _encoded(grid.marks[rows]),
+        }
+
+
+def _encoded(array: NDArray[Any]) -> str:
+    return base64.b64encode(array.tobytes()).decode()

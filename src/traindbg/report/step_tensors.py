@@ -1,0 +1,52 @@
+"""The tensors of one step: the statistics of all, and the whole of those that were saved."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from traindbg.errors import TraindbgError
+from traindbg.records import Dumped, Stats, shown_name
+from traindbg.report.summary import root_cause_first
+from traindbg.store.reader import Run
+from traindbg.tensors.saved import saved_tensors
+
+_COLUMNS = ["model", "name", "call", "module", "role", "dtype", "shape", "count", *Stats._fields[1:]]
+_MOST_CALLS = 100  # An evaluation can call a layer thousands of times within a step.
+
+
+def step_document(run: Run, rank: int, step: int | None) -> dict[str, Any]:
+    """Without a step: that of the likeliest root cause, or the last one dumped, or the last one recorded."""
+    dumps = whole_tensors(run, rank)
+    parts = [part for part in run.parts if part.status.rank == rank]
+    if step is None:
+        faults = [each.step for each in root_cause_first(run.findings) if each.severity != "info" and each.rank == rank]
+        recorded = [segment.last_step for part in parts for segment in part.status.tables.get("stats", [])]
+        step = faults[0] if faults else max([dumped.step for dumped in dumps] or recorded, default=0)
+    rows = run.table("stats", steps=range(step, step + 1), parts=parts, columns=_COLUMNS).to_pylist()
+    # A later attempt's row replaces an earlier one's.
+    listed = {(row["model"], row["name"], row["call"]): row | {"is_dumped": False} for row in rows}
+    for dumped in dumps:
+        if dumped.step == step:
+            key = (dumped.model, dumped.name, dumped.call)
+            row = listed.setdefault(key, dict.fromkeys(_COLUMNS) | dict(zip(_COLUMNS, key, strict=False)))
+            row |= {"dtype": dumped.dtype, "shape": dumped.shape, "is_dumped": True}
+    return {
+        "step": step,
+        "tensors": [row for row in listed.values() if (row["call"] or 0) < _MOST_CALLS or _stands_out(row)],
+        "dumped_steps": sorted({dumped.step for dumped in dumps}),
+    }
+
+
+def _stands_out(row: dict[str, Any]) -> bool:
+    return any(row[key] for key in ("is_dumped", "nan", "pos_inf", "neg_inf"))
+
+
+def whole_tensors(run: Run, rank: int) -> list[Dumped]:
+    return [dumped for dumped in (*run.dumps(), *saved_tensors(run)) if dumped.rank == rank]
+
+
+def find_exactly(dumps: list[Dumped], model: str | None, name: str, step: int, call: int) -> Dumped:
+    for dumped in dumps:
+        if (dumped.step, dumped.name, dumped.model, dumped.call) == (step, name, model, call):
+            return dumped
+    raise TraindbgError(f"{shown_name(model, name)} was not saved whole at step {step}.")

@@ -1,0 +1,83 @@
+"""A run's page as one file that needs no server: the bundle, and the answers that it would have asked for."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import html
+import json
+from pathlib import Path
+from typing import Any, get_args
+
+from traindbg.errors import TraindbgError
+from traindbg.report.graph_view import graph_document
+from traindbg.report.overview import overview_document
+from traindbg.report.series.charts import Charts, Measure
+from traindbg.report.step_tensors import step_document
+from traindbg.store.documents import to_document
+from traindbg.store.files import reason_of, whole_file
+from traindbg.store.reader import Run
+
+STATIC = Path(__file__).with_name("static")
+_HEAT_COLUMNS = 256
+
+
+def write_page(run: Run, path: Path) -> None:
+    page = saved_page(run)
+    try:
+        with whole_file(path) as temporary:
+            temporary.write_text(page, "utf-8")
+    except OSError as error:
+        raise TraindbgError(f"Cannot write {path}: {reason_of(error)}.") from error
+
+
+def notebook_html(run: Run) -> str:
+    """In a sandbox, so that the page and the notebook can't reach each other."""
+    return (
+        f'<iframe title="traindbg" sandbox="allow-scripts" srcdoc="{html.escape(saved_page(run))}" '
+        'style="width: 100%; height: 720px; border: 1px solid #8884; border-radius: 6px"></iframe>'
+    )
+
+
+def saved_page(run: Run) -> str:
+    script, style, notices = (
+        (STATIC / name).read_text("utf-8") for name in ("app.js", "app.css", "THIRD-PARTY-LICENSES.md")
+    )
+    # With no "<" left, no name or source line can end the element.
+    answers = json.dumps(to_document(_answers(run)), allow_nan=False, separators=(",", ":")).replace("<", "\\u003c")
+    policy = f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; base-uri 'none'"
+    return f"""<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<title>traindbg</title>
+<style>{style}</style>
+</head>
+<body>
+<noscript>This report needs JavaScript.</noscript>
+<script type="application/json" id="snapshot">{answers}</script>
+<script type="module">{script}</script>
+<pre hidden>{html.escape(notices, quote=False)}</pre>
+</body>
+</html>
+"""
+
+
+def _answers(run: Run) -> dict[str, Any]:
+    """By route, for the rank that the page opens on."""
+    overview = overview_document(run)
+    rank = next(iter([finding["rank"] for finding in overview["findings"]] or run.ranks), 0)
+    charts = Charts(run, rank)
+    return {
+        "run": overview,
+        "scalars": charts.scalars(),
+        "graph": graph_document(run, rank),
+        "tensors": step_document(run, rank, None),
+        **{f"heat-map {measure}": charts.heat_map(measure, _HEAT_COLUMNS) for measure in get_args(Measure)},
+    }
+
+
+def _hash(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

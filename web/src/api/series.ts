@@ -1,0 +1,80 @@
+import type { Call } from "./client";
+
+export const HAS_NAN = 1;
+export const HAS_INF = 2;
+
+/** The end is excluded. */
+export interface Steps {
+  start: number;
+  stop: number;
+}
+
+/** Rows by columns of steps. Each cell has the least and the greatest of its values, so spikes survive. */
+export interface GridDocument extends Steps {
+  /** Steps in a column. */
+  width: number;
+  /** The share of the run that there was no time to read. Asking again reads on. */
+  unread: number;
+  skipped: string[];
+  labels: [model: string | null, name: string][];
+  /** Where each column starts. Those in which nothing was recorded are left out. */
+  steps: number[];
+  dtype: "float32" | "float64";
+  low: string;
+  high: string;
+  marks: string;
+}
+
+export type Measure = "activation" | "gradient" | "update" | "dead" | "non_finite";
+
+export interface HeatMapDocument extends GridDocument {
+  measure: Measure;
+  is_bound: boolean;
+}
+
+export interface Row {
+  model: string | null;
+  name: string;
+  /** NaN where there is no finite value. */
+  low: Float32Array | Float64Array;
+  high: Float32Array | Float64Array;
+  marks: Uint8Array;
+}
+
+export const scalars = (run: string, rank: number, steps?: Steps): Call<GridDocument> => ({
+  route: "scalars",
+  params: { run, rank, ...steps },
+});
+
+export const heatMap = (run: string, rank: number, measure: Measure, steps?: Steps): Call<HeatMapDocument> => ({
+  route: "heat-map",
+  params: { run, rank, measure, ...steps },
+});
+
+export const history = (
+  run: string,
+  rank: number,
+  model: string | null,
+  name: string,
+  steps?: Steps,
+): Call<GridDocument> => ({ route: "history", params: { run, rank, model, name, ...steps } });
+
+/** For `useApi`'s `again`. */
+export const untilRead = ({ unread }: GridDocument): number | false => unread > 0 && 30;
+
+export function rowsOf(grid: GridDocument): Row[] {
+  const Floats = grid.dtype === "float32" ? Float32Array : Float64Array;
+  const [low, high] = [new Floats(decode(grid.low).buffer), new Floats(decode(grid.high).buffer)];
+  const marks = decode(grid.marks);
+  return grid.labels.map(([model, name], row) => {
+    const span = [row * grid.steps.length, (row + 1) * grid.steps.length] as const;
+    return { model, name, low: low.subarray(...span), high: high.subarray(...span), marks: marks.subarray(...span) };
+  });
+}
+
+function decode(base64: string): Uint8Array<ArrayBuffer> {
+  const text = atob(base64);
+  const bytes = new Uint8Array(text.length);
+  for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
+  return bytes;
+}

@@ -1,0 +1,138 @@
+import { useMemo } from "preact/hooks";
+import { graph, type GraphDocument } from "../../api/graph";
+import { findingId } from "../../api/run";
+import { snapshot } from "../../api/snapshot";
+import { tensorsAt } from "../../api/tensors";
+import { useApi } from "../../api/useApi";
+import { Await, Empty, Failure } from "../../components/Status";
+import { StepInput } from "../../components/StepInput";
+import { counted } from "../../format";
+import { hrefWith, integerParam, setParams, useRoute } from "../../routing";
+import { progressOf, type RunView } from "../run/links";
+import { openScopes, select } from "./folding";
+import { GraphCanvas } from "./GraphCanvas";
+import "./GraphTab.css";
+import { draw } from "./layout";
+import { marksOf } from "./marks";
+import { ancestry, fullName, type GraphNode } from "./node";
+import { NodePanel } from "./NodePanel";
+import { search } from "./search";
+import { buildTree, placeOf } from "./tree";
+
+const MOST_RESULTS = 100;
+
+export function GraphTab(view: RunView) {
+  const { run, rank, overview } = view;
+  // A graph is recorded in a job's first steps.
+  const loaded = useApi(graph(run, rank), { version: `${overview.state} ${Math.min(overview.steps, 3)}` });
+  return (
+    <Await loaded={loaded}>
+      {(document) =>
+        document.nodes.length ? (
+          <Graph {...view} document={document} />
+        ) : document.skipped[0] ? (
+          <Failure message={`${document.skipped[0]}.`} />
+        ) : (
+          <Empty title="This run has no graph">It is recorded once the job has called a model.</Empty>
+        )
+      }
+    </Await>
+  );
+}
+
+function Graph({ run, rank, overview, link, document }: RunView & { document: GraphDocument }) {
+  const { params } = useRoute();
+  const findings = useMemo(
+    () => overview.findings,
+    [JSON.stringify(overview.findings.map((each) => [findingId(each), each.message]))],
+  );
+  const finding =
+    findings.find((each) => findingId(each) === params.get("finding")) ??
+    findings.find(({ severity }) => severity !== "info");
+  const tree = useMemo(() => buildTree(document, finding), [document, finding]);
+  const wantedStep = integerParam(params, "step") ?? finding?.step;
+  const values = useApi(tensorsAt(run, rank, wantedStep), { version: wantedStep ?? progressOf(overview) });
+  const step = values.data?.step;
+  const marks = useMemo(
+    () => marksOf(tree, findings, finding, values.data?.tensors ?? []),
+    [tree, findings, values.data],
+  );
+
+  const origin = tree.faultOps[0] ?? (finding && placeOf(tree, finding));
+  const selected = tree.byId.get(params.get("node") ?? "") ?? origin;
+  const open = openScopes(tree.root, origin, selected, params);
+  const drawing = useMemo(() => draw(tree.root, ({ id }) => open.has(id)), [tree, [...open].join("\n")]);
+  const choose = (node: GraphNode, isOpen?: boolean) => select(node, selected, params, isOpen);
+
+  const query = params.get("q") ?? "";
+  const results = useMemo(() => search(tree.byId.values(), query), [tree, query]);
+  const found = useMemo(() => new Set(results.flatMap(ancestry)), [results]);
+
+  return (
+    <div class="graph">
+      <GraphCanvas drawing={drawing} marks={marks} selected={selected} found={found} onSelect={choose}>
+        <p class="graph-key">
+          {marks.lit.size > 0 && (
+            <span>
+              <i class="graph-key-path" /> the fault's path
+            </span>
+          )}
+          {marks.severity.size > 0 && (
+            <span>
+              <i class="graph-key-hit">!</i> a finding
+            </span>
+          )}
+          {marks.nonFinite.size > 0 && (
+            <span>
+              <i class="graph-key-non-finite">✕</i> NaN or Inf at step {step}
+            </span>
+          )}
+          <span>Double-click opens a scope. Ctrl and the wheel zoom.</span>
+        </p>
+      </GraphCanvas>
+      <aside>
+        <form
+          class="graph-search"
+          onSubmit={(event) => {
+            event.preventDefault();
+            if (results[0]) choose(results[0]);
+          }}
+        >
+          <input
+            type="search"
+            aria-label="Search the graph"
+            placeholder="Name, kind or file.py:line"
+            value={query}
+            onInput={(event) => setParams({ q: event.currentTarget.value || null })}
+          />
+          {!snapshot && <StepInput step={wantedStep ?? step} />}
+        </form>
+        {query.trim() && (
+          <nav class="graph-results" aria-label="Search results">
+            <p class="soft small" role="status">
+              {counted(results.length, "node")}
+              {results.length > MOST_RESULTS && `, of which the first ${MOST_RESULTS}`}
+            </p>
+            {results.slice(0, MOST_RESULTS).map((node) => (
+              <a
+                key={node.id}
+                href={hrefWith({ node: node.id })}
+                title={fullName(node)}
+                aria-current={node === selected}
+              >
+                <code class="clipped">{node.model === null ? node.label : fullName(node)}</code>
+                <span class="soft small">{node.kind}</span>
+              </a>
+            ))}
+          </nav>
+        )}
+        {values.error && <Failure message={values.error.message} retry={values.reload} />}
+        {selected ? (
+          <NodePanel key={selected.id} node={selected} marks={marks} step={step} link={link} onSelect={choose} />
+        ) : (
+          <Empty title="No node is selected">Click one to see its tensors and its source line.</Empty>
+        )}
+      </aside>
+    </div>
+  );
+}

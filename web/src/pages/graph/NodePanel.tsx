@@ -1,0 +1,128 @@
+import type { ComponentChildren } from "preact";
+import { findingId } from "../../api/run";
+import { snapshot } from "../../api/snapshot";
+import type { Listed } from "../../api/tensors";
+import { Badge } from "../../components/Badge";
+import { Prose } from "../../components/Prose";
+import { SourceCode } from "../../components/SourceCode";
+import { StatsSummary } from "../../components/StatsSummary";
+import { counted, formatCount, formatType } from "../../format";
+import type { RunView } from "../run/links";
+import type { Marks } from "./marks";
+import { fullName, type GraphNode } from "./node";
+import "./NodePanel.css";
+
+const MOST_LISTED = 24;
+
+interface Props {
+  node: GraphNode;
+  marks: Marks;
+  step?: number;
+  link: RunView["link"];
+  onSelect: (node: GraphNode) => void;
+}
+
+export function NodePanel({ node, marks, step, link, onSelect }: Props) {
+  const findings = marks.findings.get(node) ?? [];
+  const own = marks.tensors.get(node) ?? [];
+  const operands = node.op === null ? [] : (findings[0]?.operands ?? []);
+  const ownInputs = own.filter(({ role }) => role === "input");
+  // An inner module's input is not measured twice: it is the output of what feeds it.
+  const fed = node.inputs.flatMap((input) => marks.tensors.get(input) ?? []).filter(({ role }) => role === "output");
+
+  const tensorList = (title: string, tensors: Listed[]) => (
+    <Section title={title} items={tensors}>
+      {({ model, name, call, dtype, shape, ...stats }) => {
+        const short =
+          name.startsWith(node.name) && name !== node.name && own.some((each) => each.name === name)
+            ? name.slice(node.name.length).replace(/^[:.]/, "")
+            : name;
+        const text = call ? `${short}, call ${call}` : short;
+        return (
+          <div class="node-tensor">
+            {snapshot ? (
+              <code class="clipped">{text}</code>
+            ) : (
+              <a class="mono clipped" title={name} href={link("tensors", { model, name, step, call: call || null })}>
+                {text}
+              </a>
+            )}
+            <code class="soft">{dtype && shape && formatType(dtype, shape)}</code>
+            <StatsSummary stats={stats} />
+          </div>
+        );
+      }}
+    </Section>
+  );
+  const nodeList = (title: string, nodes: GraphNode[]) => (
+    <Section title={title} items={nodes}>
+      {(other) => (
+        <button class="node-link" title={fullName(other)} onClick={() => onSelect(other)}>
+          <span class="clipped">{other.model === null ? other.label : fullName(other)}</span>
+        </button>
+      )}
+    </Section>
+  );
+
+  return (
+    <div class="node-panel">
+      <header>
+        <h2>{fullName(node)}</h2>
+        <p class="soft">
+          {[node.kind, node.children.length > 0 && `${counted(node.children.length, "node")} inside`]
+            .filter(Boolean)
+            .join(" · ")}
+        </p>
+      </header>
+      {findings.slice(0, 3).map((finding) => (
+        <a class="node-finding" href={link("overview", { finding: findingId(finding) })}>
+          <Badge tone={finding.severity}>{finding.kind}</Badge> <Prose text={finding.message} />
+        </a>
+      ))}
+      {!own.length && (
+        <Section title="Values" items={operands}>
+          {({ label, dtype, shape, stats }) => (
+            <div class="node-tensor">
+              <code>{label}</code>
+              <code class="soft">{formatType(dtype, shape)}</code>
+              <StatsSummary stats={{ ...stats, count: stats.size }} />
+            </div>
+          )}
+        </Section>
+      )}
+      {tensorList(ownInputs.length ? "Inputs" : "Outputs that feed it", ownInputs.length ? ownInputs : fed)}
+      {tensorList(
+        "Outputs",
+        own.filter(({ role }) => role === "output"),
+      )}
+      {tensorList(
+        "Weights and gradients",
+        own.filter(({ role }) => role !== "output" && role !== "input"),
+      )}
+      {nodeList("Fed by", node.inputs)}
+      {nodeList("Feeds", node.outputs)}
+      <Section title="Called at" items={node.stack}>
+        {(source) => <SourceCode source={source} />}
+      </Section>
+    </div>
+  );
+}
+
+function Section<Item>({
+  title,
+  items,
+  children,
+}: {
+  title: string;
+  items: Item[];
+  children: (item: Item) => ComponentChildren;
+}) {
+  if (!items.length) return null;
+  return (
+    <section>
+      <h3>{title}</h3>
+      {items.slice(0, MOST_LISTED).map((item) => children(item))}
+      {items.length > MOST_LISTED && <p class="soft">and {formatCount(items.length - MOST_LISTED)} more</p>}
+    </section>
+  );
+}

@@ -1,0 +1,157 @@
+import { Fragment } from "preact";
+import { type Finding, findingId, type Hop } from "../../api/run";
+import { snapshot } from "../../api/snapshot";
+import { Badge } from "../../components/Badge";
+import { Prose } from "../../components/Prose";
+import { SourceCode } from "../../components/SourceCode";
+import { StatsSummary } from "../../components/StatsSummary";
+import { fileName, formatCount, formatType, shownName } from "../../format";
+import type { Params } from "../../query";
+import { runHref } from "../run/links";
+import "./FindingCard.css";
+
+const MOST_HOPS = 8;
+
+export function FindingCard({ finding, run }: { finding: Finding; run: string }) {
+  const { severity, source, library_source, operands, samples, parameters, path, notes, advice, model, step, rank } =
+    finding;
+  const link = (tab: string, params: Params) => runHref(run, tab, { rank, ...params });
+  const tensor = (name: string) =>
+    snapshot ? (
+      <code>{shownName(model, name)}</code>
+    ) : (
+      <a class="mono" href={link("tensors", { model, name, step })}>
+        {shownName(model, name)}
+      </a>
+    );
+  const tensors = finding.trend.filter((name) => !parameters.slice(0, 4).includes(name));
+  const saved = snapshot
+    ? []
+    : Object.values(finding.saved)
+        .filter((file) => file.endsWith(".safetensors"))
+        .map((file) => fileName(file).replace(/\.\w+$/, ""));
+  return (
+    <article class={`finding finding-${severity}`}>
+      <header>
+        <Badge tone={severity}>{severity}</Badge>
+        <div>
+          <h2>
+            <Prose text={finding.message} />
+          </h2>
+          <p class="soft">
+            <code>{finding.kind}</code> at {finding.whereabouts}
+          </p>
+        </div>
+        {(finding.module !== null || finding.node !== null || path.length > 0) && (
+          <a class="button" href={link("graph", { finding: findingId(finding) })}>
+            Show in graph
+          </a>
+        )}
+      </header>
+      <div class="finding-columns">
+        <div class="stack">
+          {source && <SourceCode source={source} guilty={severity === "error"} />}
+          {library_source && (
+            <SourceCode
+              source={{
+                ...library_source,
+                first_line: library_source.line,
+                text: library_source.text.slice(library_source.line - library_source.first_line).slice(0, 1),
+              }}
+            />
+          )}
+          {advice && (
+            <p class="finding-advice">
+              <b>What to do.</b> <Prose text={advice} />
+            </p>
+          )}
+          {notes.length > 0 && (
+            <p class="soft">
+              <Prose text={notes.join(" ")} />
+            </p>
+          )}
+        </div>
+        <dl>
+          {operands.length > 0 && (
+            <>
+              <dt>Values</dt>
+              <dd class="finding-values">
+                {operands.map(({ label, dtype, shape, stats }, index) => (
+                  <Fragment key={index}>
+                    <span>{label}</span>
+                    <code class="soft">{formatType(dtype, shape)}</code>
+                    <StatsSummary stats={{ ...stats, count: stats.size }} />
+                  </Fragment>
+                ))}
+              </dd>
+            </>
+          )}
+          {samples.length > 0 && (
+            <>
+              <dt>Samples</dt>
+              <dd>
+                dataset {samples.length === 1 ? "index" : "indices"} <b>{samples.slice(0, 24).join(", ")}</b>
+                {more(samples, 24)}
+              </dd>
+            </>
+          )}
+          {path.length > 0 && (
+            <>
+              <dt>Path</dt>
+              <dd>
+                <Path hops={path} end={finding.path_end} />
+              </dd>
+            </>
+          )}
+          {parameters.length > 0 && (
+            <>
+              <dt>Parameters</dt>
+              <dd class="finding-list">
+                {parameters.slice(0, 4).map(tensor)}
+                {more(parameters, 4)}
+              </dd>
+            </>
+          )}
+          {tensors.length + saved.length > 0 && (
+            <>
+              <dt>Tensors</dt>
+              <dd class="finding-list">
+                {tensors.map(tensor)}
+                {saved.map((stem) => (
+                  <a key={stem} href={link("tensors", { step, filter: `${stem}/` })}>
+                    saved {stem}
+                  </a>
+                ))}
+              </dd>
+            </>
+          )}
+        </dl>
+      </div>
+    </article>
+  );
+}
+
+function more(items: unknown[], shown: number) {
+  return items.length > shown && <span class="soft"> and {formatCount(items.length - shown)} more</span>;
+}
+
+function Path({ hops, end }: { hops: Hop[]; end: string | null }) {
+  const items = hops.map(({ op, module, file, line }) => (
+    <li title={[module, file && `${fileName(file)}:${line}`].filter(Boolean).join(", ")}>
+      <code>{op}</code>
+      {module && <span class="soft small"> {module.length > 22 ? `…${module.slice(-20)}` : module}</span>}
+    </li>
+  ));
+  if (items.length > MOST_HOPS)
+    items.splice(
+      MOST_HOPS - 4,
+      items.length - MOST_HOPS + 1,
+      <li class="soft">{formatCount(items.length - MOST_HOPS + 1)} more</li>,
+    );
+  return (
+    <ol class="finding-path">
+      {items}
+      {end && <li>{end}</li>}
+    </ol>
+  );
+}

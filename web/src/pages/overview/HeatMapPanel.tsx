@@ -1,0 +1,136 @@
+import { useMemo } from "preact/hooks";
+import { heatMap, type HeatMapDocument, type Measure, type Row, rowsOf, untilRead } from "../../api/series";
+import { snapshot } from "../../api/snapshot";
+import { useApi } from "../../api/useApi";
+import { Legend } from "../../charts/Legend";
+import { chosenSteps, zoomTo } from "../../charts/steps";
+import { Prose } from "../../components/Prose";
+import { chosenOption, Segmented } from "../../components/Segmented";
+import { Await, Empty, Failure } from "../../components/Status";
+import { shownName } from "../../format";
+import { go, setParams, useRoute } from "../../routing";
+import { progressOf, type RunView } from "../run/links";
+import { HeatMap } from "./HeatMap";
+import "./HeatMapPanel.css";
+import { type Colouring, isShare, shade } from "./shading";
+
+const MEASURES: Record<Measure, string> = {
+  activation: "Activation size",
+  gradient: "Gradient size",
+  update: "Update ratio",
+  dead: "Dead share",
+  non_finite: "Non-finite",
+};
+const MEANINGS: Record<Measure, string> = {
+  activation: "The root mean square of each output.",
+  gradient: "The root mean square of each gradient.",
+  update: "Mean change over mean size, for the weights that a watch measured.",
+  dead: "The share of each output that is exactly zero.",
+  non_finite: "Where NaN and Inf appear, harmless ones such as masks included.",
+};
+const BOUND = "A lower bound, from how each weight's means moved. `--watch weight_change_too_large` measures it.";
+const COLOURINGS: Record<Colouring, string> = { change: "Change", value: "Value" };
+const COLUMNS_AROUND_A_CLICK = 16;
+
+export function HeatMapPanel(view: RunView) {
+  const { run, rank, overview } = view;
+  const { params } = useRoute();
+  const measure = chosenOption(MEASURES, params.get("measure"));
+  // These differ between layers and not over time, so a row's own level would hide them.
+  const comparesLayers = overview.steps < 8 || overview.findings[0]?.kind === "vanishing_gradient";
+  const colouring = chosenOption(COLOURINGS, params.get("colour") ?? (comparesLayers ? "value" : "change"));
+  const filter = params.get("layers") ?? "";
+  const loaded = useApi(heatMap(run, rank, measure, chosenSteps(params)), {
+    again: untilRead,
+    version: progressOf(overview),
+  });
+  return (
+    <>
+      <div class="heat-panel-tools">
+        <input
+          type="search"
+          aria-label="Filter layers"
+          placeholder="Filter layers"
+          value={filter}
+          onInput={(event) => setParams({ layers: event.currentTarget.value || null })}
+        />
+        <Segmented label="Measure" options={MEASURES} value={measure} onChange={(measure) => setParams({ measure })} />
+        {!isShare(measure) && (
+          <Segmented
+            label="Colour by"
+            options={COLOURINGS}
+            value={colouring}
+            onChange={(colour) => setParams({ colour })}
+          />
+        )}
+      </div>
+      <Await loaded={loaded}>
+        {(grid) => <Picture {...view} grid={grid} stale={loaded.stale} colouring={colouring} filter={filter} />}
+      </Await>
+    </>
+  );
+}
+
+interface PictureProps extends RunView {
+  grid: HeatMapDocument;
+  stale: boolean;
+  colouring: Colouring;
+  filter: string;
+}
+
+function Picture({ grid, stale, colouring, filter, link }: PictureProps) {
+  const all = useMemo(() => rowsOf(grid), [grid]);
+  const wanted = filter.trim().toLowerCase();
+  const rows = useMemo(
+    () => all.filter(({ model, name }) => `${model}/${shownName(model, name)}`.toLowerCase().includes(wanted)),
+    [all, wanted],
+  );
+  const shading = useMemo(() => shade(rows, grid.measure, colouring), [rows, colouring]);
+
+  function open({ model, name }: Row, column: number) {
+    const [step, reach] = [grid.steps[column]!, COLUMNS_AROUND_A_CLICK * grid.width];
+    const around = grid.width > 1 && {
+      from: Math.max(grid.start, step - reach),
+      to: Math.min(grid.stop - 1, step + reach),
+    };
+    go(link("tensors", { model, name, step, ...around }));
+  }
+
+  const skipped = grid.skipped[0] && <Failure message={`${grid.skipped[0]}, and was skipped.`} />;
+  if (!rows.length || !grid.steps.length) {
+    if (all.length && !rows.length) return <Empty title={`No layer's name holds “${filter}”`} />;
+    return (
+      <>
+        {skipped}
+        <Empty title="Nothing of this kind was recorded in these steps" />
+      </>
+    );
+  }
+  return (
+    <>
+      {skipped}
+      <HeatMap
+        grid={grid}
+        rows={rows}
+        shading={shading}
+        busy={stale || grid.unread > 0}
+        onOpen={snapshot ? undefined : open}
+        onZoom={snapshot ? undefined : zoomTo}
+      />
+      <div class="heat-panel-foot">
+        <span class="soft small">
+          {grid.unread > 0 ? (
+            <b>A first look: reading the other {Math.ceil(100 * grid.unread)}% of the steps…</b>
+          ) : (
+            <>
+              <Prose text={grid.is_bound ? BOUND : MEANINGS[grid.measure]} />
+              {shading.ramp === "diverging" && " Colour compares it with its row's median."}
+              {grid.width > 1 && ` A column shows the most extreme of ${grid.width} steps.`}
+            </>
+          )}
+        </span>
+        <Legend ramp={shading.ramp} ends={shading.ends} />
+      </div>
+    </>
+  );
+}

@@ -1,0 +1,30 @@
+import type { Statistics } from "../../api/tensors";
+import { formatCount, formatNumber } from "../../format";
+import "./StatisticsList.css";
+
+export function StatisticsList({ stats, wide }: { stats: Statistics; wide?: boolean }) {
+  const count = (value: number | null) => (value === null ? "–" : formatCount(value));
+  const fault = (value: number | null) => (value ? <b class="non-finite">{count(value)}</b> : count(value));
+  const entries = {
+    elements: count(stats.count),
+    zeros: count(stats.zeros),
+    NaN: fault(stats.nan),
+    "+Inf": fault(stats.pos_inf),
+    "-Inf": fault(stats.neg_inf),
+    min: formatNumber(stats.min, 4),
+    max: formatNumber(stats.max, 4),
+    mean: formatNumber(stats.mean, 4),
+    "mean |x|": formatNumber(stats.abs_mean, 4),
+    rms: formatNumber(stats.rms, 4),
+  };
+  return (
+    <dl class={wide ? "statistics statistics-wide" : "statistics"}>
+      {Object.entries(entries).map(([name, value]) => (
+        <div key={name}>
+          <dt>{name}</dt>
+          <dd>{value}</dd>
+        </div>
+      ))}
+    </dl>
+  );
+}
