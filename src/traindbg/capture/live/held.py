@@ -90,4 +90,4 @@ def readable(tensor: Tensor) -> Tensor:
     contents_of(tensor)
     if tensor.is_nested:
         raise UnreadableError
-    return internals.local_shard(tensor.detach())
+    return internals.local_shard(tensor).detach()  # In this order: a DTensor's own ops are switched off here.
