@@ -68,7 +68,7 @@ class Blame:
         if has_recovered is False and not case.is_absorbed:
             self._is_spoilt = True
             finding = replace(finding, severity="error")
-        elif has_recovered and finding.severity == "error":
+        elif has_recovered and finding.severity != "info":
             # A dynamic loss scale overflows now and then by design, and skips that update.
             is_scaled = finding.phase == "backward" and case.origin.tensor.dtype == "float16"
             note = "The next step in the dump shows no lasting harm."

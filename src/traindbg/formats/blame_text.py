@@ -17,8 +17,8 @@ CURVE_KEY = "non_finite"
 # By their subpackages, because a user's own folder may well be called `mindspore`.
 _FRAMEWORK = re.compile(
     r"(^|/)(mindspore|torch|torch_npu|msprobe)/(_\w+|amp|autograd|boost|common|communication|core|dataset|distributed|"
-    r"experimental|functional|graph|mindspore|mint|nn|numpy|ops|optim|parallel|pytorch|scipy|train|utils)(/|\.py$)"
-    r"|-packages/(mindspore|torch|torch_npu|msprobe)/|^<"
+    r"experimental|functional|graph|mindspore|mint|nn|numpy|ops|optim|parallel|pytorch|scipy|train|utils)/"
+    r"|/torch/(_\w+|functional)\.py$|-packages/(mindspore|torch|torch_npu|msprobe)/|^<"
 )
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3[.\d]*/")
 _COLLECTIVE = re.compile(r"all_?(reduce|gather|to_?all)|reduce_?scatter|broadcast$|^i?recv|^receive", re.IGNORECASE)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from traindbg.formats.reading import Reader
 
-_DAMAGE_FILE = "damaged.json"
+_CONTENTS_FILE = "index.json"
 _MOST_DAMAGE_NAMED = 20
 
 
@@ -34,7 +34,7 @@ class ForeignRun(Run):
             from traindbg.formats.indexing import write_index
 
             write_index(index, format, self._reader, folder)
-            write_json(index / _DAMAGE_FILE, list(folder.damaged.items()))
+            write_json(index / _CONTENTS_FILE, {"sizes": _sizes(index), "damaged": list(folder.damaged.items())})
 
         source = self._top / chosen
         try:
@@ -60,19 +60,18 @@ class ForeignRun(Run):
         return cast("Reader", import_module(f"traindbg.formats.{self.format.reader}"))
 
     def _open_index(self, index: Path) -> list[tuple[str, str]]:
-        problems = [(name, problem) for name, problem in json.loads((index / _DAMAGE_FILE).read_bytes())]
-        try:
-            super().__init__(index)
-        except TraindbgError as error:
-            raise ValueError(error) from error
-        for part in self.parts:
-            for segments in part.status.tables.values():
-                if any((part.path / segment.file).stat().st_size != segment.size for segment in segments):
-                    raise ValueError("A segment is not as it was written.")
-        return problems
+        contents = json.loads((index / _CONTENTS_FILE).read_bytes())
+        if contents["sizes"] != _sizes(index):
+            raise ValueError("The index is not as it was written.")
+        super().__init__(index)
+        return [(name, problem) for name, problem in contents["damaged"]]
 
     def _note_problems(self, top: Path, problems: list[tuple[str, str]]) -> None:
         for name, problem in problems[:_MOST_DAMAGE_NAMED]:
             self.damaged[top / name] = f"{top / name} {problem}"
         if len(problems) > _MOST_DAMAGE_NAMED:
             self.damaged[top] = f"{len(problems) - _MOST_DAMAGE_NAMED:,} more files of {top} cannot be read"
+
+
+def _sizes(index: Path) -> dict[str, int]:
+    return {str(path.relative_to(index)): path.stat().st_size for path in index.glob("*/*")}

@@ -61,9 +61,11 @@ class _Follower:
         self._latest_suspect: Event | None = None
         self._has_op_run = False
         # Where only inputs were dumped, an op's result shows in those of its readers.
-        self._read_as = {
-            (call.node.model, each.source): each for call in calls for each in call.inputs if is_spoilt(each.stats)
-        }
+        self._read_as: dict[NodeKey, Tensor] = {}
+        for call in calls:
+            for each in call.inputs:
+                if each.source and (is_spoilt(each.stats) or (call.node.model, each.source) not in self._read_as):
+                    self._read_as[call.node.model, each.source] = each
         for number, call in enumerate(calls):
             if call.node.kind != PARAMETER:
                 self._visit(call, number)
@@ -82,16 +84,16 @@ class _Follower:
 
     def _visit(self, call: Call, number: int) -> None:
         node = call.node
-        results = call.outputs or filter(None, [self._read_as.get(key_of(node))])
+        results = call.outputs or list(filter(None, [self._read_as.get(key_of(node))]))
         spoilt = [tensor for tensor in results if is_spoilt(tensor.stats)]
         result = max(spoilt, key=lambda tensor: tensor.stats.nan > 0, default=None)
         parents = list(self._parents(call, number, result))
         for parent in parents:
-            parent.is_read |= result is not None or bool(call.outputs)
+            parent.is_read |= bool(results)
         self._has_op_run = True
         self._made[key_of(node)] = event = result and Event(call, result, number)
         if event is None:
-            if not call.outputs:  # Bad data may be all that such a dump shows.
+            if not results:  # Bad data may be all that such a dump shows.
                 self.events += [parent for parent in parents if parent.given]
             return
         _attribute(event, parents)
