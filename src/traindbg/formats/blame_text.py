@@ -33,7 +33,7 @@ def non_finite_finding(origin: Event, last: Event, harmed: str | None, step: Ste
     is_collective = bool(_COLLECTIVE.search(node.kind) or _COLLECTIVE.search(node.op or ""))
     source, library_source = _sources(node)
     return Finding(
-        key=f"non_finite:{node.model}:{node.name}",
+        key=f"non_finite:{node.model}:{call.entry or node.name}",
         kind="non_finite",
         severity="error",
         step=step.step,
@@ -44,7 +44,7 @@ def non_finite_finding(origin: Event, last: Event, harmed: str | None, step: Ste
         model=node.model,
         module=call.module,
         op=node.op,
-        node=node.name,
+        node=call.entry or node.name,
         source=source,
         library_source=library_source,
         parameters=[_name_of(origin.tensor)] if origin.given == "parameter" or is_weight else [],
@@ -74,7 +74,7 @@ def flagged_finding(call: Call, step: Step) -> Finding:
         model=node.model,
         module=call.module,
         op=node.op,
-        node=node.name,
+        node=call.entry or node.name,
         source=source,
         library_source=library_source,
         operands=_operands(call, next(iter(call.outputs), None)),

@@ -101,7 +101,7 @@ class _Part:
             facts += self._describe(call)
             flagged = call.outputs or call.inputs[:1]
             for tensor in (*call.inputs, *call.outputs):
-                number = seen[model, tensor.name]
+                number = seen[model, tensor.name] if tensor.call is None else tensor.call
                 seen[model, tensor.name] += 1
                 labels.append((_name(call, tensor), number, tensor.dtype, tensor.shape))
                 values.append(tensor.stats)

@@ -32,6 +32,7 @@ class Tensor:
     key: str = ""  # Which tensor of that file.
     source: str | None = None  # For an input, the node that it comes from, if the format tells.
     histogram: list[tuple[float, float, int]] | None = None  # Each bucket's left edge, width and count.
+    call: int | None = None  # Its number within the step, where that is not the count of its earlier rows.
 
 
 @dataclass(slots=True)
@@ -44,6 +45,7 @@ class Call:
     outputs: list[Tensor] = field(default_factory=list)
     got_infinity: bool = False  # An infinite plain number, such as a mask's fill value, was an argument.
     overflow: bool | None = None  # Whether the chip flagged it; None where nothing was checked.
+    entry: str | None = None  # Its name in the dump, where that is not its node's.
 
 
 @dataclass(slots=True)

@@ -88,6 +88,8 @@ class _Follower:
         spoilt = [tensor for tensor in results if is_spoilt(tensor.stats)]
         result = max(spoilt, key=lambda tensor: tensor.stats.nan > 0, default=None)
         parents = list(self._parents(call, number, result))
+        if node.op is None and not any(tensor.role == "weight_grad" for tensor in call.outputs):
+            self._within.pop(key_of(node), None)  # Its next call begins afresh.
         for parent in parents:
             parent.is_read |= bool(results)
         self._has_op_run = True
