@@ -16,7 +16,7 @@ from traindbg.session.actions import parse_action
 from traindbg.session.client import Client
 from traindbg.store.reader import Run
 
-SECONDS = 25
+SECONDS = 60
 
 
 class Remote:

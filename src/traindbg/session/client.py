@@ -23,6 +23,10 @@ _ENDING_SECONDS = 30.0
 _RETRY_SECONDS = 0.05
 
 
+class UnfinishedError(TraindbgError):
+    """The job has the order, but the time to wait for it is up."""
+
+
 class Client:
     """Holds no connection, so threads can share it. Every reply has `metadata`; a refusal is a `TraindbgError`."""
 
@@ -103,7 +107,7 @@ class Client:
                 received += data
         except TimeoutError:
             stands = "" if isinstance(order, Glance) else " The order stands; `status` tells where the job is."
-            raise TraindbgError(f"The job did not finish the {action_of(order)} in time.{stands}") from None
+            raise UnfinishedError(f"The job did not finish the {action_of(order)} in time.{stands}") from None
         except ConnectionError:
             return None
         except OSError as error:

@@ -130,6 +130,7 @@ class Desk:
         finally:
             self._stop = None
             if session.state == "waiting":  # An interrupt, which the job may catch and go on from.
+                self._verdicts.open_fault = None
                 session.move("running")
 
     def _make_folder_current(self) -> None:

@@ -21,11 +21,11 @@ from traindbg.report.live_text import event_line, for_terminal, reply_lines, sum
 from traindbg.report.styled import Line, Screen
 from traindbg.session import orders
 from traindbg.session.actions import ACTIONS, help_text, parse_action
-from traindbg.session.client import Client
+from traindbg.session.client import Client, UnfinishedError
 from traindbg.session.wire import Document
 
 _REFRESH_SECONDS = 0.5
-_COMPLETION_SECONDS = 2.0
+_PATIENCE_SECONDS = 2.0
 _ENDED = ("finished", "halted", "failed", "killed")
 
 
@@ -36,6 +36,7 @@ class Console:
         self._pos = self._status["metadata"]["pos"]
         self._state_shown = self._pos  # A reply has told of the states up to here.
         self._printing = threading.Lock()  # Held while an action runs, so that news comes after its reply.
+        self._awaits_pause = False  # For an order of this console's.
         self._leaving = threading.Event()
 
     def run(self) -> int:
@@ -47,7 +48,7 @@ class Console:
         prompt: PromptSession[str] = PromptSession(
             "(traindbg) ",
             history=_history(),
-            completer=Completions(lambda order: self._client.send(order, _COMPLETION_SECONDS)),
+            completer=Completions(lambda order: self._client.send(order, _PATIENCE_SECONDS)),
             complete_in_thread=True,
             complete_while_typing=False,
             bottom_toolbar=self._foot,
@@ -57,7 +58,7 @@ class Console:
             threading.Thread(target=self._follow, name="traindbg-console", daemon=True).start()
             while not self._leaving.is_set():
                 try:
-                    self._perform(prompt.prompt())
+                    self._read_and_perform(prompt)
                 except KeyboardInterrupt:
                     continue
                 except EOFError:
@@ -97,18 +98,30 @@ class Console:
             _print(summary_line(self._status))
 
     def _order(self, order: orders.Order) -> None:
+        """The prompt comes back during a long run, and with it the live line."""
+        takes_time = isinstance(order, orders.Step | orders.Next | orders.Until | orders.Pause)
         with self._printing:
+            self._awaits_pause |= takes_time
             try:
-                reply = self._client.send(for_terminal(order))
-            except KeyboardInterrupt:
-                if not isinstance(order, orders.Step | orders.Next | orders.Until):
-                    raise
-                _print([("Pausing. Ctrl-C again stops waiting for that.", "dim")])
-                reply = self._client.send(order := orders.Pause())
+                reply = self._client.send(for_terminal(order), _PATIENCE_SECONDS if takes_time else None)
+            except UnfinishedError:
+                self._status = self._client.status()
+                _print([("The job is on its way. Ctrl-C pauses it sooner.", "dim")])
+                return
+            except TraindbgError:
+                self._awaits_pause &= not takes_time
+                raise
             if isinstance(order, orders.RunControl):
-                self._state_shown = reply["metadata"]["pos"]
+                self._awaits_pause, self._state_shown = False, reply["metadata"]["pos"]
                 self._status = self._status | reply
             print_lines(partial(reply_lines, order, reply))
+
+    def _read_and_perform(self, prompt: PromptSession[str]) -> None:
+        try:
+            self._perform(prompt.prompt())
+        except KeyboardInterrupt:
+            if self._awaits_pause:
+                self._order(orders.Pause())
 
     def _foot(self) -> str:
         return Screen().visible("".join(text for text, _ in summary_line(self._status)))
@@ -121,6 +134,7 @@ class Console:
                 with self._printing:
                     if client is self._client and self._status is before:
                         self._status, self._pos = status, news["pos"]
+                        self._awaits_pause &= status["metadata"]["state"] != "waiting"
                         _print(*map(event_line, filter(self._is_news, news["events"])))
                         if (state := status["metadata"]["state"]) in _ENDED and state != before["metadata"]["state"]:
                             _print([(f"The job has ended: {state}.", "bold")])
