@@ -28,6 +28,12 @@ class WatchedRun:
 
     path: Path
 
+    def _repr_html_(self) -> str:
+        from traindbg.server.saved_page import notebook_html
+        from traindbg.store.reader import Run
+
+        return notebook_html(Run(self.path))
+
 
 def watch(
     out: AnyPath | None = None,
