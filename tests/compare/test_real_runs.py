@@ -163,6 +163,17 @@ def test_a_fault_shows_through_harmless_differences(base, record, settings):
     assert parting(base, record(between=lambda x: x * 2, **settings)) == (4, "forward", "fc2", "computation")
 
 
+def test_adam_amplifies_noise_and_hides_no_fault(record):
+    def adam(**settings):
+        return lambda weights: torch.optim.Adam(weights, 1e-3, **settings)
+
+    plain = record(optimizer=adam())
+    assert parting(plain, record(optimizer=adam(), dtype=torch.float64)) is None
+    faulty = record(optimizer=adam(), dtype=torch.float64, between=lambda x: x * 1.1)
+    assert parting(plain, faulty)[:3] == (4, "forward", "fc2")
+    assert parting(plain, record(optimizer=adam(betas=(0.8, 0.999))))[:2] == (1, "optimizer")
+
+
 def test_steps_that_are_not_recorded(base, record):
     sparse = {"record_every": 3}
     assert parting(base, record(sparse, between=lambda x: x * 2)) == (4, "forward", None, "loss")

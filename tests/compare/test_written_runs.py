@@ -134,7 +134,7 @@ def test_a_mean_near_zero_is_held_against_the_whole_tensor(tmp_path):
 
 def test_noise_that_grows_is_called_drift(tmp_path):
     def drifting(step):
-        return [each * (1 + 1e-7 * 1.3 ** (5 * step + row)) for row, each in enumerate(tensors(step))]
+        return [each * (1 + 1e-7 * 1.4 ** (5 * step + row)) for row, each in enumerate(tensors(step))]
 
     diff = diff_runs(write(tmp_path / "a", range(9)), write(tmp_path / "b", range(9), drifting))
     assert (diff.first_difference.kind, diff.first_inexact.step) == ("drift", 0)

@@ -60,33 +60,37 @@ def _explained(spot: Spot, found: Scan) -> tuple[Difference, Listing]:
     # All are held to the bound that the first difference was found by.
     bounds = (rows.tolerance, rows.rounding, np.zeros(len(rows.a)))
     tolerances = next((bound for bound in bounds if rows.error[row] > bound[row]), bounds[-1])
-    later = np.flatnonzero(rows.error > tolerances)
-    listing = list_tensors(around, [row, *later[later > row].tolist()], tolerances)
+    differing = sorted({row, *np.flatnonzero(rows.error > tolerances).tolist()})
     # Where a module's input and output both differ, the output is the one to be named.
-    named = next((each for each in around.own_outputs(row) if each in later), row)
-    (pair,) = listing.tensors[:1] if named == row else list_tensors(around, [named], tolerances).tensors
-    return explain(spot, around, pair, found.steps), listing
+    named = next((each for each in around.own_outputs(row) if rows.error[each] > tolerances[each]), row)
+    (pair,) = list_tensors(around, [named], tolerances).tensors
+    return explain(spot, around, pair, found.steps), list_tensors(around, differing, tolerances)
 
 
 def _by_learning_rate(lanes: list[Lane], found: Scan) -> Spot | None:
-    """Another learning rate is a cause however little it moved the weights, unless that is lost in noise for good."""
+    """Another learning rate is a cause, however little it has moved the weights."""
     lane, parting = next(lane for lane in lanes if "weight" in lane.roles), found.parting
     if found.inexact is None or not lane.tolerance.is_default or not (rate := first_unequal_of(lane, "learning_rate")):
         return None
     later = found.steps[found.steps > rate.step]
-    if not len(later) or (later[0] > parting.step if parting else later[0] != found.inexact.step):
+    rows = lane.step(int(later[0])) if len(later) and not (parting and parting.step < later[0]) else None
+    if rows is None:
         return None
-    rows = lane.step(int(later[0]))
-    moved = [] if rows is None else np.flatnonzero((rows.error > 0) & (rows.role == WEIGHT)).tolist()
+    errors = np.where(rows.role == WEIGHT, rows.error, 0)
+    # Amid noise, the weight that has moved the most is the one to be sure of.
     has_noise = found.inexact.step < later[0]
-    if rows is None or not moved or (has_noise and parting and parting.when == (later[0], -1)):
-        return None
-    return Spot(lane, rows, moved[0])
+    row = int(errors.argmax() if has_noise else (errors > 0).argmax())
+    return Spot(lane, rows, row) if errors[row] > has_noise * rows.rounding[row] else None
 
 
 def _by_loss(lanes: list[Lane], found: Scan) -> Difference | None:
     """In steps without statistics, the loss is all there is."""
-    losses = [(loss, lane) for lane in lanes if (loss := first_unequal_loss(lane))]
+    losses = []
+    for lane in lanes:
+        loss = first_unequal_loss(lane)
+        if loss and found.inexact and found.inexact.step <= loss.step:
+            loss = first_unequal_loss(lane, amid_noise=True)
+        losses += [(loss, lane)] if loss else []
     if not losses:
         return None
     loss, lane = min(losses, key=lambda pair: pair[0].step)

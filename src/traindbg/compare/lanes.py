@@ -15,9 +15,10 @@ from traindbg.compare.errors import floors, inexact_rows, relative_errors
 from traindbg.compare.history import NO_END, History
 from traindbg.compare.metrics import Distance, are_identical, distance
 from traindbg.compare.names import Link, link_names
+from traindbg.compare.noise import Noise
 from traindbg.compare.pairing import pair_rows
 from traindbg.compare.rows import Array, Window
-from traindbg.compare.tolerance import EXACT, FLOAT32, INTEGER, ROUNDING, Tolerance
+from traindbg.compare.tolerance import EXACT, FLOAT32, INTEGER, ROUNDING, Tolerance, drifted
 from traindbg.errors import TraindbgError
 from traindbg.records import Dumped, Role, TensorName
 
@@ -64,6 +65,7 @@ class Lane:
         self.links: list[Link] = []
         self.notes: dict[str, None] = {}
         self._coarsest = INTEGER  # Of the rows so far. A float32 that comes from a bfloat16 is no more exact.
+        self._noise = Noise()
         self._names_linked = (0, 0)
         self._partners: Array = np.empty(0, np.intp)
         self._role_of: Array = np.empty(0, np.int8)
@@ -135,6 +137,9 @@ class Lane:
             self._compare_dumps(compared, row, dumps, float(floor[row]), on_average=bool(is_gradient[row]))
         if self.tolerance == EXACT:
             return replace(compared, error=np.where(is_inexact, np.maximum(error, np.finfo(float).tiny), 0))
+        if self.tolerance.is_default and len(a):
+            bounds = compared.tolerance, drifted(precision, is_gradient)
+            return replace(compared, tolerance=self._noise.tolerances(a.step, error, role == WEIGHT, *bounds))
         return compared
 
     def _compare_dumps(

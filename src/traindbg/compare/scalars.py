@@ -8,6 +8,7 @@ import numpy as np
 
 from traindbg.compare.lanes import Lane
 from traindbg.compare.rows import Array, starts_of_runs
+from traindbg.compare.tolerance import drifted
 
 _SAME_RATE = 1e-6  # One tool may keep as a float32 what another keeps as a float64.
 
@@ -39,10 +40,12 @@ def first_unequal(lane: Lane, name: str, rtol: float, atol: float = 0.0, start: 
     return next((Unequal(int(steps[row]), name, float(ours[row]), float(theirs[row])) for row in rows), None)
 
 
-def first_unequal_loss(lane: Lane, start: int = 0) -> Unequal | None:
+def first_unequal_loss(lane: Lane, start: int = 0, *, amid_noise: bool = False) -> Unequal | None:
     if "output" not in lane.roles:  # Each rank has the loss of its own share of the batch.
         return None
     rtol = float(lane.tolerance.relative(np.array([lane.loss_precision]), np.array([False]))[0])
+    if lane.tolerance.is_default and amid_noise:
+        rtol = float(drifted(np.array([lane.loss_precision]), np.array([False]))[0])
     # A loss that crosses zero is still a sum of terms that do not.
     atol = rtol / 10 if lane.tolerance.atol is None else lane.tolerance.atol
     return first_unequal(lane, "loss", rtol, atol, start)

@@ -10,6 +10,7 @@ import numpy as np
 from traindbg.compare.history import NO_END
 from traindbg.compare.lanes import WEIGHT, Compared, Lane
 from traindbg.compare.rows import Array, starts_of_runs
+from traindbg.compare.tolerance import AMPLIFIED
 
 # An error that is this many times the largest before it has a cause of its own.
 _LEAP = 100
@@ -54,9 +55,15 @@ class Scan:
         inexact, slight, gross = self.inexact, self.beyond_rounding, self.beyond_tolerance
         if inexact is None or slight is None or not slight.lane.tolerance.is_default or inexact.step == self.steps[0]:
             return gross
-        if slight.when == inexact.when or (gross is not None and not self.is_leap):
+        if slight.when == inexact.when or _moved_most_weights(slight) or (gross is not None and not self.is_leap):
             return earliest([slight, gross])
         return gross
+
+
+def _moved_most_weights(spot: Spot) -> bool:
+    """As a setting does that had no effect on the first update, such as Adam's betas."""
+    rows = spot.rows.role == WEIGHT
+    return spot.is_weight and bool(np.median(spot.rows.error[rows] / spot.rows.rounding[rows]) > AMPLIFIED)
 
 
 def earliest(spots: Iterable[Spot | None]) -> Spot | None:

@@ -10,12 +10,11 @@ import numpy as np
 from traindbg.compare.lanes import INPUT, OUTPUT, OUTPUT_GRAD, WEIGHT, Compared, Lane
 from traindbg.compare.results import Place
 from traindbg.compare.rows import Array
+from traindbg.compare.tolerance import AMPLIFIED
 from traindbg.formats.foreign_run import ForeignRun
 from traindbg.records import COUNT, Node, Phase, TensorName
 from traindbg.store.graph import read_graph
 from traindbg.store.reader import Run
-
-_AMPLIFIED = 10  # Up to this many times its inputs' error, a tensor only passes that on.
 
 Owner = tuple[str | None, str]  # A model, and a module or an op.
 
@@ -78,10 +77,10 @@ class Surroundings:
 
     def is_origin(self, row: int, tolerance: float) -> bool:
         error, inherited = self.rows.error[row], self._inherited_error(row)
-        return bool(error > tolerance >= inherited and error > _AMPLIFIED * inherited)
+        return bool(error > tolerance >= inherited and error > AMPLIFIED * inherited)
 
     def is_drift(self, row: int) -> bool:
-        return bool(self.rows.error[row] <= _AMPLIFIED * self._largest_before[row])
+        return bool(self.rows.error[row] <= AMPLIFIED * self._largest_before[row])
 
     def _of_same_call(self, row: int, role: int) -> list[int]:
         rows = np.array(self._rows_of.get((owner_of(self.names[row]), role), []), int)

@@ -20,8 +20,11 @@ _PRECISIONS = {
 }
 # What rounding may add up to over a pass. Some tools give the mean of integers as a float32.
 _DEFAULT = np.array([1e-6, 1e-9, 1e-4, 1e-2, 5e-2, 0.25])
+# What it may grow to, once it has got into the weights.
+_DRIFTED = np.array([1e-6, 1e-5, 2e-2, 5e-2, 0.1, 0.25])
 # What it may do in one op.
 ROUNDING = np.array([1e-6, 1e-13, 2e-6, 1e-3, 8e-3, 0.13])
+AMPLIFIED = 10  # Up to this many times the error before it, a tensor only passes that on.
 _GRADIENT_SLACK = 4  # Their terms cancel, and a ReLU near zero passes all or nothing.
 
 
@@ -50,7 +53,18 @@ class Tolerance:
     def relative(self, precisions: NDArray[Any], is_gradient: NDArray[np.bool_]) -> NDArray[np.float64]:
         if self.rtol is not None:
             return np.full(len(precisions), self.rtol)
-        return np.minimum(_DEFAULT[precisions] * np.where(is_gradient, _GRADIENT_SLACK, 1), 0.5)
+        return _bounds(_DEFAULT, precisions, is_gradient)
 
 
 EXACT = Tolerance(0.0, 0.0)
+
+
+def drifted(precisions: NDArray[Any], is_gradient: NDArray[np.bool_]) -> NDArray[np.float64]:
+    return _bounds(_DRIFTED, precisions, is_gradient)
+
+
+def _bounds(
+    table: NDArray[np.float64], precisions: NDArray[Any], is_gradient: NDArray[np.bool_]
+) -> NDArray[np.float64]:
+    both: NDArray[np.float64] = np.minimum(np.concatenate([table, _GRADIENT_SLACK * table]), 0.5)
+    return both.take(precisions + len(table) * is_gradient)
