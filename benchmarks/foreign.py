@@ -5,7 +5,6 @@ Each time is the whole command's, Python's start included, with an empty cache f
 
 from __future__ import annotations
 
-import io
 import json
 import os
 import subprocess
@@ -45,16 +44,16 @@ def cold_report(dump: Path) -> Cost:
 
 
 def add_iterations(dump: Path, iterations: range) -> None:
-    """Each op has an input and an output."""
-    content = io.BytesIO()
-    np.save(content, np.random.default_rng(0).normal(size=(8, 16)).astype(np.float32))
+    """Each op has an input and an output. They are links to one file, which is far quicker than writing each."""
     for iteration in iterations:
         folder = dump / f"rank_0/Net/0/{iteration}"
         folder.mkdir(parents=True)
+        tensor = dump.with_name(f"tensor{iteration}.npy")
+        np.save(tensor, np.random.default_rng(iteration).normal(size=(8, 16)).astype(np.float32))
         for number in range(2 * OPS):
             op, side = f"Default_network-Net_{number // 20}-Block_Mul-op{number // 2}", ("input", "output")[number % 2]
             name = f"Mul.{op}.0.0.{10**15 + iteration * 10**6 + number}.{side}.0.DefaultFormat.Float32.npy"
-            (folder / name).write_bytes(content.getvalue())
+            os.link(tensor, folder / name)
 
 
 def real_dump(scratch: Path) -> bool:
