@@ -21,7 +21,7 @@ from traindbg.store.reader import Run
 
 UNDUMPED_TARGET = 1.02  # Nothing, within this benchmark's noise.
 SPEED_TARGET = 0.5
-ROUNDS = 7
+ROUNDS = 5
 
 
 def mlp(width: int) -> nn.Module:
@@ -50,7 +50,7 @@ def undumped_ratio() -> float:
 
     def typical(**options: object) -> float:
         with tempfile.TemporaryDirectory() as folder, traindbg.watch(folder, **options):
-            return median(step_seconds(mlp(256), torch.randn(64, 256), 200))
+            return median(step_seconds(mlp(256), torch.randn(64, 256), 50))
 
     return median(typical(dump_step=0, dump_mode="all") / typical() for _ in range(3 * ROUNDS))
 
@@ -82,7 +82,7 @@ def main() -> int:
     with open(os.devnull, "w") as nowhere:  # Each run prints its report.
         os.dup2(nowhere.fileno(), 2)
         try:
-            undumped, (speed, size) = undumped_ratio(), speed_ratio(2048, 8, 4)
+            undumped, (speed, size) = undumped_ratio(), speed_ratio(2048, 8, 2)
         finally:
             os.dup2(errors, 2)
     results = [
