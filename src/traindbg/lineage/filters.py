@@ -30,7 +30,7 @@ class Filter(NamedTuple):
     values: tuple[Any, ...]
 
     def accepts(self, row: Row) -> bool:
-        value = row.get(self.field)
+        value: Any = row.get(self.field)
         if self.op in _ORDERINGS:
             return is_number(value) and self.values[0] is not None and _ORDERINGS[self.op](value, self.values[0])
         own = (value or [None]) if self.field == "tags" else [value]

@@ -107,7 +107,7 @@ def _link_parents(entries: list[Entry]) -> None:
             if saved["action"] == "saved":
                 savers[saved["fingerprint"] or saved["path"]].append((entry, saved))
     for entry in entries if savers else ():
-        parents = {}
+        parents: dict[str, dict[str, Any]] = {}
         for loaded in (each for each in entry["checkpoints"] if each["action"] == "loaded"):
             earlier = [
                 (saved["path"] == loaded["path"], other["started"] or 0, other["path"], saved["step"])

@@ -36,6 +36,7 @@ _ASSIGNED = _NAME + r"(?:\\?[\"'])?\]?(?:: ?[\w\[\]| ]{1,24}=|\s{0,8}[:=]{1,2})"
 _DEFAULTED = r"[\"']" + _NAME + r"[\"'],(?:[^()]{0,200}?default\s?=)"
 _FROM_ENVIRONMENT = r"(?:getenv|environ\.get|environ\.setdefault)\(\s{0,8}[\"']" + _NAME + r"[\"'],"
 _BARE = _NAME + r"(?:=|: +)(?P<value>[^\s\"'&,;\\]+)"
+_VARIABLE = r"(?<![\w-])(?P<name>[A-Z_]{1,80})=(?P<value>[\w-]+)(?![^\s\"'])"  # In a shell command.
 _OPTION = r"(?<![\w-])--(?P<name>[\w-]{1,80})[ =](?P<value>[^\s\"'\\-][^\s\"'\\]*)"
 _SECRET_FILE = (
     r"(?i)(?:^|/)(?:\.env[^/]*|[^/]*\.env|\.netrc|\.pypirc|\.npmrc|\.pgpass|\.git-credentials|id_[a-z0-9]+"
@@ -90,12 +91,13 @@ def mask_text(text: str, known: Collection[str] = (), *, is_python: bool = False
     if "default" in text:
         text = re.sub(_DEFAULTED + _QUOTED, _mask_value, text)
     has_hint, has_form = re.compile(_HINT).search, re.compile(_FORM_HINT).search
+    bare = _VARIABLE if is_python else _BARE
     lines = text.split("\n")
     for number, line in enumerate(lines):
         if has_form(line):
             line = re.sub(_FORMS, MASK, line)
         if has_hint(line):
-            for pattern in (_ASSIGNED + _QUOTED, _FROM_ENVIRONMENT + _QUOTED, _OPTION, *[_BARE] * (not is_python)):
+            for pattern in (_ASSIGNED + _QUOTED, _FROM_ENVIRONMENT + _QUOTED, _OPTION, bare):
                 line = re.sub(pattern, _mask_value, line)
         lines[number] = line
     return "\n".join(lines)
@@ -104,7 +106,8 @@ def mask_text(text: str, known: Collection[str] = (), *, is_python: bool = False
 def _mask_value(match: re.Match[str]) -> str:
     name, value = match["name"], match["value"]
     is_long_key = name.lower() == "key" and re.fullmatch(r"(?=\D*\d)[\w+/=-]{20,}", value) is not None
-    if not (is_long_key or is_secret_name(name)):
+    is_word_of_text = name == "token" and "==" in match[0].partition(value)[0]
+    if is_word_of_text or not (is_long_key or is_secret_name(name)):
         return match[0]
     start, end = match.span("value")
     return match.string[match.start() : start] + MASK + match.string[end : match.end()]

@@ -47,7 +47,8 @@ class GraphReader:
         sampler = given.get("batch_sampler") if node["batch_size"] is None else None
         sampler = given.get("sampler") if sampler is None else sampler
         if not is_a(given.get("dataset"), IterableDataset):
-            node["sampler"] = inner = self._sampler(sampler, 0)
+            inner: Any = self._sampler(sampler, 0)
+            node["sampler"] = inner
             while inner and node["batch_size"] is None:
                 node["batch_size"], inner = inner.get("batch_size"), inner.get("sampler")
         return node | {"children": [self._dataset(given.get("dataset"), 0)]}
@@ -78,7 +79,7 @@ class GraphReader:
     def _hugging_face(self, dataset: Any) -> DatasetGraph:
         given = attributes_of(dataset)
         info = attributes_of(given.get("_info"))
-        stages, stage = [], given.get("_ex_iterable")
+        stages, stage = list[dict[str, Any]](), given.get("_ex_iterable")
         while stage is not None and len(stages) < MAX_DEPTH:
             settings = attributes_of(stage)
             operation = {"tensor_op_name": name_of(stage).removesuffix("ExamplesIterable") or "Examples"}
@@ -104,7 +105,7 @@ class GraphReader:
         self._room -= 1
         if self._room < 0 or depth > MAX_DEPTH or name == "StandardTransform":  # torchvision's pair of the others.
             return []
-        members = operation if type(operation) in (list, tuple) else given.get("transforms")
+        members: Any = operation if type(operation) in (list, tuple) else given.get("transforms")
         if is_a(operation, (nn.Sequential, nn.ModuleList)):
             members = list(given[internals.CHILDREN].values())
         members = members if type(members) in (list, tuple) else ()

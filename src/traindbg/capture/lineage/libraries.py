@@ -11,7 +11,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from traindbg.capture.lineage.notes import Action, Notes, add_within_limit
-from traindbg.capture.lineage.sources import OUR_FOLDER, users_modules
+from traindbg.capture.lineage.sources import OUR_FOLDER, is_users_file, users_modules
 from traindbg.capture.lineage.values import attributes_of, is_a
 from traindbg.patching import after, patch
 
@@ -49,7 +49,8 @@ class Libraries:
     def find_earlier_arguments(self) -> None:
         """For a job that parsed them before we came, or that was handed them by the process that started it."""
         argparse = sys.modules.get("argparse")
-        if self._notes.arguments or argparse is None:
+        program = attributes_of(sys.modules.get("__main__")).get("__file__")  # A test runner's are not the job's.
+        if self._notes.arguments or argparse is None or not is_users_file(program):
             return
         signs = (id(argparse), id(argparse.ArgumentParser))
         if any(id(value) in signs for variables in users_modules() for value in variables.values()):

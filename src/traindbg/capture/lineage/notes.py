@@ -51,7 +51,9 @@ class Notes:
     def add_metric(self, name: str, value: Any) -> bool:
         """False if the value is no number."""
         number = number_of(value)
-        if name not in self.metrics and (len(self.metrics) >= MAX_NAMES or is_secret_name(name)):
+        if name not in self.metrics and (
+            len(self.metrics) >= MAX_NAMES or (type(value) is int and is_secret_name(name))
+        ):
             return False
         if self.curves is not None and (number is not None or library_of(value) != "builtins"):
             is_point, number = self.curves.add(name, value if number is None else number)

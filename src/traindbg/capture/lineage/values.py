@@ -67,7 +67,7 @@ class Values:
     def _plain(self, name: str, value: Any, budget: Iterator[int], depth: int) -> Any:
         if value is None or type(value) is bool:
             return value
-        if is_secret_name(name):
+        if type(value) is not float and is_secret_name(name):
             if type(value) is str and len(value) >= SHORTEST_KNOWN:
                 self.secrets.add(value)
             return MASK
