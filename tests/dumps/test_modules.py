@@ -14,6 +14,7 @@ from watching import Apply, batches, log_first, mlp, train, unchanged, watched
 
 from traindbg.capture.dumps import saver
 from traindbg.capture.dumps.dumps import Dumps
+from traindbg.capture.weights import Weights
 from traindbg.settings.dump_properties import ALL_MODELS
 
 EVERYTHING = {"dump_step": "all", "dump_mode": "all"}
@@ -240,6 +241,12 @@ def test_what_matched_nothing_is_explained(folder, capfd, options, severity, wor
     (finding,) = watched(lambda: train(Stack(), batches(3)), folder, **options).run.findings
     assert (finding.kind, finding.severity) == ("dump_unmatched", severity) and words in finding.message
     assert words in " ".join(capfd.readouterr().err.split())
+
+
+def test_a_failure_of_ours_is_not_blamed_on_the_selection(folder, monkeypatch):
+    monkeypatch.setattr(Weights, "record", lambda *_, **__: 1 / 0)
+    run = watched(lambda: train(mlp(), batches(3)), folder, allow_gaps=True, dump_step=1, dump_layers=["1"]).run
+    assert run.findings[0].message.startswith("Nothing was dumped. Dumps rely on module statistics")
 
 
 def test_compiled_code_shows_its_boundary_and_weights(folder):

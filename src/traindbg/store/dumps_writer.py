@@ -28,6 +28,7 @@ FLUSH_SECONDS = 0.5
 CLOSE_SECONDS = 30.0  # For each `_PIECE_BYTES`, so that a slow disk is told from one that hangs.
 SPARED_BYTES = 1 << 30  # Of the disk, or a twentieth of a small one: the job needs room for its checkpoints.
 _PIECE_BYTES = 32 << 20
+_WAKE_BYTES = 16 << 20  # Worth a file, which is then written while the job copies the next.
 _BYTES_PER_ENTRY = 200  # In its file's header and in the index.
 _FOLD = None  # The marker that keeps a fold in order with the tensors.
 
@@ -116,6 +117,8 @@ class DumpWriter:
         if not self._queue.put(_Queued(entry, entry.name + suffix, content), len(content.data)):
             self._admitted -= len(content.data) + _BYTES_PER_ENTRY
             self._writer.add_gap(Gap(DUMPS, entry.step, "The disk fell behind, so some tensors were dropped"))
+        elif self._queue.counters.fill_bytes >= _WAKE_BYTES:
+            self._queue.wake()
 
     def fold_into_step_zero(self) -> None:
         if self._thread is not None:

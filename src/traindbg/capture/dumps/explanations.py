@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from traindbg.capture.context import Context
+from traindbg.capture.context import GATE, MODULE_STATISTICS, Context
 from traindbg.near_names import did_you_mean, near_names
-from traindbg.records import DumpOptions, Finding, TensorName
+from traindbg.records import DumpOptions, Finding, Gap, TensorName
 from traindbg.report.terminal import print_notice
 from traindbg.report.words import counted, listed
 from traindbg.settings.dump_properties import ALL_MODELS, ANY_MODEL, DumpProperties
@@ -72,6 +72,8 @@ class Census:
         is_empty = not self._steps
         layers = list(self._unmatched_layers()) if self._met else []
         remarks = [] if is_empty and layers else [*self._unmatched_steps(options), *self._hidden_by_compiling()]
+        if (is_empty or layers or remarks) and (gap := self._gap_in_the_way()) is not None:
+            layers, remarks = [], [f"Dumps rely on {gap.part}, which traindbg turned off at step {gap.step}."]
         if is_empty or layers:
             reasons = " ".join(layers + remarks) or "No model was called in the chosen steps."
             message = f"{'Nothing was dumped.' if is_empty else 'A part of the dump is missing.'} {reasons}"
@@ -79,6 +81,10 @@ class Census:
         elif remarks:
             writer.add_finding(Finding(_KIND, _KIND, "info", 0, " ".join(remarks)))
             print_notice(" ".join(remarks))
+
+    def _gap_in_the_way(self) -> Gap | None:
+        gaps = (gap for gap in self._context.writer.gaps if gap.part in (MODULE_STATISTICS, GATE))
+        return next((gap for gap in gaps if gap.reason.startswith("Turned off")), None)
 
     def _note_step(self) -> None:
         if self._latest is not None and self._latest.is_wanted:
