@@ -172,6 +172,7 @@ class Node:
     phase: Phase = "forward"
     inputs: list[str] = field(default_factory=list)  # The nodes of the same model that feed it.
     stack: list[Source] = field(default_factory=list)  # Where it was called, innermost first.
+    entry: str | None = None  # How a dump's names for this module's calls begin: `Module.fc1.Linear`.
 
 
 @dataclass(frozen=True)

@@ -94,8 +94,8 @@ class StepCalls:
         path = self._path(name)
         phase: Phase = "forward" if name.direction == "forward" else "backward"
         node = Node(None, path, name.kind, self._holder(path), phase=phase, stack=self._stacks.get(name.forward, []))
-        if path not in self._modules or not self._modules[path].stack:
-            self._modules[path] = replace(node, phase="forward")
+        if path not in self._modules or self._modules[path].entry is None:
+            self._modules[path] = replace(node, phase="forward", entry=name.stem)
         call, results = Call(node, path, entry=key), _as_list(entry.get("output"))
 
         def rows(side: str, role: Role, numbered: Iterator[tuple[int, Summary]]) -> list[Tensor]:

@@ -23,6 +23,7 @@ class Name(NamedTuple):
     direction: str  # "forward", "backward" or "parameters_grad".
     call: int
     forward: str  # The name of the same call's forward entry.
+    stem: str | None = None  # What the names of all of a module's entries begin with.
 
 
 def parse_name(key: str) -> Name:
@@ -33,7 +34,7 @@ def parse_name(key: str) -> Name:
     forward = f"{key[: parts.start('pass')]}forward{key[parts.end('pass') :]}"
     if family in ("Module", "Cell"):
         path, _, kind = middle.rpartition(".")
-        return Name(kind, path, None, parts["pass"], call, forward)
+        return Name(kind, path, None, parts["pass"], call, forward, f"{family}.{middle}")
     words = middle.split(".")
     op = words[0] if family == "Aten" else words[-1]  # There, an overload follows.
     return Name(f"{family}.{middle}", None, op_name(op) or op, parts["pass"], call, forward)
