@@ -1,4 +1,4 @@
-"""The conditions as MindInsight's collections."""
+"""The conditions as MindInsight's collections, and as a form needs them."""
 
 from __future__ import annotations
 
@@ -19,6 +19,16 @@ def collections_document(conditions: Sequence[Condition]) -> list[dict[str, Any]
         {"id": f"{target}_condition_collection", "conditions": list(map(_condition_document, group))}
         for target, group in by_target(conditions).items()
     ]
+
+
+def form_document(condition: Condition) -> dict[str, Any]:
+    parameters = [
+        {"name": each.name, "default": each.default, "valid": each.valid.words}
+        | {"is_check": each.is_check, "required": each.required}
+        for each in condition.parameters
+    ]
+    about = {"id": condition.id, "target": condition.target, "summary": condition.summary}
+    return about | {"needs_chip": not condition.is_available("CPU"), "parameters": parameters}
 
 
 def _condition_document(condition: Condition) -> dict[str, Any]:

@@ -90,6 +90,11 @@ def all_conditions() -> tuple[list[Condition], list[str]]:
     return [condition for _, condition in sorted((_BUILT_IN | _registered).items())], problems
 
 
+def registered_conditions() -> list[Condition]:
+    """The user's own that this process has so far. It imports nothing, so any thread of a job may ask."""
+    return list(_registered.values())
+
+
 def _own_parameter(name: object, default: float | None) -> Parameter:
     if not (isinstance(name, str) and _NAME.fullmatch(name)):
         raise TraindbgError(f"A parameter's name must be lower-case letters, digits and underscores, not {name!r}.")
