@@ -175,6 +175,7 @@ def _hops(trail: list[Event]) -> list[Hop]:
     ops = [event.call for event in trail if event.call.node.op] or [event.call for event in trail]
     for call in ops:
         source, _ = _sources(call.node)
-        hop = Hop(call.node.op or call.node.kind, call.module, source and source.file, source and source.line)
+        file, line = (source.file, source.line) if source else (None, None)
+        hop = Hop(call.node.op or call.node.kind, call.module, file, line)
         hops.setdefault((hop.module, hop.file or call.node.name, hop.line), hop)
     return wording.shortened(list(hops.values()))

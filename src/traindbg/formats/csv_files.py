@@ -31,7 +31,7 @@ def read_mapping(folder: Folder, directory: str) -> dict[str, str]:
         with folder.reading(name):
             for line, cells in read_rows(folder, name):
                 if len(cells) > 1 and cells[1]:
-                    mapping[cells[0]] = ",".join(cells[1:]).rstrip(",")
+                    mapping[cells[0]] = cells[1]
                 else:
                     folder.damaged.setdefault(name, f"has no comma between two names on line {line}")
     return mapping

@@ -37,6 +37,7 @@ class Folder:
         self.files: list[str] = []  # Sorted, and only those under the path that the user named.
         self.nearby: dict[str, int] = {}  # Those and the rest of their members, such as graphs, each with its size.
         self.damaged: dict[str, str] = {}
+        self.times: list[float] = []  # When the oldest file was written, and the newest.
         self.on_file: Callable[[], object] = lambda: None
 
     def scan(self, members: Sequence[str], chosen: str = "") -> str:
@@ -44,6 +45,7 @@ class Folder:
         digest = hashlib.sha256()
         for name, status in self._walk("", members, 0):
             self.nearby[name] = status.st_size
+            self.times = [min(times := [*self.times, status.st_mtime]), max(times)]
             digest.update(os.fsencode(f"{name}\0{status.st_size}\0{status.st_mtime_ns}\0{status.st_ctime_ns}\0"))
         self.files = [name for name in self.nearby if not chosen or f"{name}/".startswith(f"{chosen}/")]
         digest.update(ascii(self.damaged).encode())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -138,9 +137,9 @@ class _Part:
             write_graph(self.path, list(self.nodes.values()))
         self.nodes.clear()
         steps = max(self._last_step + 1 - format.first_step, 0)
-        written = os.stat(folder.top).st_mtime
+        started, updated = folder.times
         status = PartStatus(
-            self._rank, 0, "finished", steps, "", 0, written, written, None, len(findings), [], self._tables.segments
+            self._rank, 0, "finished", steps, "", 0, started, updated, None, len(findings), [], self._tables.segments
         )
         write_json(self.path / STATUS_FILE, to_document(status))
 

@@ -20,6 +20,8 @@ _FILE = re.compile(
 )
 _NEEDED = ("op type", "op name", "io", "slot", "shape")
 _COUNTS = ("nan count", "positive inf count", "negative inf count")
+_VALUES = ("min value", "max value", "avg value", "l2norm value")
+_SPELLINGS = {name.replace(" ", ""): name for name in (*_NEEDED, *_COUNTS, *_VALUES, "zero count", "data type")}
 _MISSING = ("", "null", "none", "n/a")
 _DTYPES = {"float": "float32", "double": "float64", "half": "float16", "bool_": "bool"}
 _MAX_SIZE = 1 << 53
@@ -81,7 +83,7 @@ def _read_statistics(folder: Folder, file: str) -> Iterator[Entry]:
     time = 0
     for line, cells in read_rows(folder, file):
         if not header or cells[0].lower() == header[0]:
-            columns = [" ".join(cell.lower().replace("_", " ").split()) for cell in cells]
+            columns = [_SPELLINGS.get(re.sub(r"[\W_]", "", cell.lower()), cell.lower()) for cell in cells]
             header = columns if set(_NEEDED) <= set(columns) else header
             while header and not header[-1]:
                 header.pop()
@@ -124,7 +126,7 @@ def _statistic(row: dict[str, str], earlier_time: int) -> Entry:
     size = math.prod(shape)
     if side not in ("input", "output") or math.isnan(slot) or size > _MAX_SIZE or not row["op name"]:
         raise ValueError("it names no input or output of an op")
-    stats = from_summary(size, *map(number, ("min value", "max value", "avg value", "l2norm value")))
+    stats = from_summary(size, *map(number, _VALUES))
     counted = [count(column, size) for column in (*_COUNTS, "zero count")]
     known = [given if given >= 0 else inferred for given, inferred in zip(counted, stats[1:5], strict=True)]
     if counted[0] > 0 or counted[1] > 0 or counted[2] > 0:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -69,7 +69,12 @@ SCHEMA = {
 
 def parts_of(event: Any) -> dict[str, Any]:
     """What one event tells, as plain data, by its kind."""
-    readers = {"train": _train, "eval": _evaluation, "dataset_graph": _stage, "user": _user_values}
+    readers: dict[str, Callable[[Any], Any]] = {
+        "train": _train,
+        "eval": _evaluation,
+        "dataset_graph": _stage,
+        "user": _user_values,
+    }
     return {kind: read(getattr(event, kind)) for kind, read in readers.items() if event.HasField(kind)}
 
 

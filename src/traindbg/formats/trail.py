@@ -93,7 +93,7 @@ class _Follower:
         for parent in parents:
             parent.is_read |= bool(results)
         self._has_op_run = True
-        self._made[key_of(node)] = event = result and Event(call, result, number)
+        self._made[key_of(node)] = event = None if result is None else Event(call, result, number)
         if event is None:
             if not results:  # Bad data may be all that such a dump shows.
                 self.events += [parent for parent in parents if parent.given]
@@ -108,7 +108,7 @@ class _Follower:
             if holder is None:
                 break
             self._within[node.model, holder] = event
-            holder = (outer := self._nodes.get((node.model, holder))) and outer.parent
+            holder = outer.parent if (outer := self._nodes.get((node.model, holder))) else None
 
     def _parents(self, call: Call, number: int, result: Tensor | None) -> Iterator[Event]:
         node = call.node

@@ -31,7 +31,7 @@ def run_lines(run: Run, screen: Screen, *, at_job_end: bool = False) -> list[Lin
     )
     subject = f"{len(run.ranks):,} ranks " if len(run.ranks) > 1 else ""
     lines += gap_lines(run.gaps)
-    outcome = _contents(run, format.title) if (format := format_of(run)) else None
+    outcome = _contents(run, foreign.title) if (foreign := format_of(run)) else None
     lines.append(verdict(run.state, run.steps, run.findings, run.gaps, "" if outcome else subject, outcome))
     lines.append(
         next_command("report", run.path) if at_job_end else next_command("sql", run.path, '"from stats limit 10"')

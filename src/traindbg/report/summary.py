@@ -32,6 +32,6 @@ def report_document(run: Run) -> dict[str, Any]:
         "ranks": len(run.ranks),
         "path": str(run.path.absolute()),
         "command": run.command,
-        "format": format.title if (format := format_of(run)) else "traindbg",
+        "format": foreign.title if (foreign := format_of(run)) else "traindbg",
     }
     return {"run": about, "findings": findings, "gaps": to_document(run.gaps)}
