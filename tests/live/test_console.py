@@ -7,8 +7,8 @@ from contextlib import closing, suppress
 
 import pexpect
 import pyte
-
 from live.steering import SECONDS, endless, steered
+
 from traindbg.cli.main import main
 
 UP, CTRL_C, CTRL_D, CTRL_U = "\x1b[A", "\x03", "\x04", "\x15"

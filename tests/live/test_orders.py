@@ -79,6 +79,24 @@ def test_steps_are_counted_without_an_optimizer_or_a_model(tmp_path, kind):
         assert [remote.at("step"), remote.at("step 3")] == [("waiting", first + 1), ("waiting", first + 4)]
 
 
+def test_compiled_code_is_stepped_over(tmp_path):
+    def job():
+        net = Net()
+        net.head = torch.compile(net.head, backend="eager", fullgraph=True)
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+        for _ in range(4):
+            net(torch.randn(6, 4)).sum().backward()
+            optimizer.step()
+        return net
+
+    with steered(job, tmp_path) as remote:
+        assert "compiled code" in refusal(remote, "until head.1")
+        remote("step"), remote("until act")
+        assert [remote.at("next", "step node_name") for _ in range(2)] == [(1, "head"), (2, "fc1")]
+        remote("step 9")
+    assert fingerprint(remote.result) == fingerprint(plainly(job))
+
+
 def test_watches_are_edited_and_their_hits_kept(tmp_path):
     with steered(training(gain_at=8), tmp_path, watches=["tensor_too_large max_gt=0 on fc1:output"]) as job:
         assert job("watch tensor_too_large max_gt=1e9 then pause")["id"] == 2

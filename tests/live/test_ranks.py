@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from live.steering import SECONDS, Remote
+
 from traindbg.store.reader import Run
 
 

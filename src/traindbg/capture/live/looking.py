@@ -20,9 +20,7 @@ from traindbg.replay.wording import dtype_name
 from traindbg.session import orders
 from traindbg.session.wire import Document
 from traindbg.tensors.chunks import Array
-from traindbg.tensors.document import part_of, tensor_document
 from traindbg.tensors.lookup import full_name, spellings
-from traindbg.tensors.npy import save_npy
 
 _NOT_HELD = "Tensors are not held while the job runs freely; `step` runs a step with them held."
 
@@ -69,6 +67,10 @@ class Looking:
         return {"tensors": tensors}
 
     def show(self, order: orders.Tensor, *, gradients_are_scaled: bool) -> Document:
+        # Late, because most jobs are never looked into.
+        from traindbg.tensors.document import part_of, tensor_document
+        from traindbg.tensors.npy import save_npy
+
         versions = self.versions()
         name = self._find(order.name, list(versions))
         latest, *earlier = versions[name]

@@ -26,7 +26,6 @@ from traindbg.records import Fact, Rows, Stats, TensorName
 from traindbg.session.orders import MAX_HITS_AT_ONCE
 from traindbg.session.wire import Document
 from traindbg.store.blocks import LiveBlocks, Tensors
-from traindbg.store.playback import read_rows
 from traindbg.store.reader import Run
 
 Versions = dict[TensorName, list[Version]]
@@ -54,6 +53,8 @@ def recheck(context: Context, watches: Watches, versions: Versions, *, is_betwee
 
 def _recorded(context: Context, step: int) -> Rows:
     """From the run folder, which is current: keeping every step's rows in memory would cost a job that never pauses."""
+    from traindbg.store.playback import read_rows
+
     run = Run(context.writer.folder)
     found = (
         rows for part in run.parts if part.path.name == context.writer.part.name for rows in read_rows(run, part, step)

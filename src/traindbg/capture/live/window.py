@@ -7,6 +7,8 @@ from dataclasses import replace
 from traindbg.capture.context import Context
 from traindbg.capture.live.edits import watch_documents
 from traindbg.capture.watches import Watches
+from traindbg.conditions.listing import form_document
+from traindbg.conditions.registry import registered_conditions
 from traindbg.session import orders
 from traindbg.session.states import Metadata
 from traindbg.session.wire import Document
@@ -55,4 +57,7 @@ class Window:
                 if not each.is_wrapper
             ]
             return {"modules": modules}
+        if isinstance(order, orders.Watches):  # Only the job knows the conditions that its script has registered.
+            own = [form_document(each) for each in registered_conditions()]
+            return {"watches": watch_documents(watches), "conditions": own}
         return {"watches": watch_documents(watches)}
