@@ -3,12 +3,16 @@ import socket
 from urllib.parse import urlsplit
 
 import httpx
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 from store.recording import finding, record
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from traindbg.cli.main import main
+from traindbg.records import Dumped
+from traindbg.store.dumps import append_to_index
 
 
 @pytest.fixture
@@ -75,6 +79,16 @@ def test_no_path_leads_out_of_the_root(serve, root):
         assert ask(site, f"/api/run?run={name}").status_code == 403, name
     assert ask(site, "/%2e%2e/app.py").status_code == 404
     assert "link" not in [run["path"] for run in ask(site, "/api/runs").json()["runs"]]
+
+
+def test_a_dump_file_outside_the_root_is_not_served(serve, root):
+    part = next(root.glob("inside/rank*"))
+    file = root.parent / "elsewhere" / part.name / "step0.safetensors"  # As --dump-path places it.
+    file.parent.mkdir(parents=True)
+    save_file({"x": np.ones(2, np.float32)}, file)
+    append_to_index(part, [Dumped(0, 0, None, "x", 0, "float32", (2,), str(file), "x")])
+    assert ask(serve(root), "/api/tensor.npy?run=inside&name=x&step=0").status_code == 403
+    assert ask(serve(root.parent), "/api/tensor.npy?run=root/inside&name=x&step=0").status_code == 200
 
 
 def test_the_root_may_be_a_run(serve, root):

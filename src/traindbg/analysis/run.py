@@ -62,6 +62,11 @@ class Run:
     def __repr__(self) -> str:
         return f"<traindbg run {str(self.path)!r}: {self.state}>"
 
+    def _repr_html_(self) -> str:
+        from traindbg.server.saved_page import notebook_html
+
+        return notebook_html(self._stored)
+
     @property
     def path(self) -> Path:
         return self._stored.path

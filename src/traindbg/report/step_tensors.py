@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import json
+from contextlib import suppress
 from typing import Any
 
 from traindbg.errors import TraindbgError
 from traindbg.records import Dumped, Stats, shown_name
 from traindbg.report.summary import root_cause_first
+from traindbg.store.fact_keys import HISTOGRAM, HOLDS
 from traindbg.store.reader import Run
 from traindbg.tensors.saved import saved_tensors
 
 _COLUMNS = ["model", "name", "call", "module", "role", "dtype", "shape", "count", *Stats._fields[1:]]
+_KINDS = dict(zip(HOLDS.values(), ("nan", "inf", "-inf"), strict=True))
 _MOST_CALLS = 100  # An evaluation can call a layer thousands of times within a step.
 
 
@@ -25,6 +29,8 @@ def step_document(run: Run, rank: int, step: int | None) -> dict[str, Any]:
     rows = run.table("stats", steps=range(step, step + 1), parts=parts, columns=_COLUMNS).to_pylist()
     # A later attempt's row replaces an earlier one's.
     listed = {(row["model"], row["name"], row["call"]): row | {"is_dumped": False} for row in rows}
+    for fact in run.table("facts", steps=range(step, step + 1), parts=parts).to_pylist():
+        _add_fact(listed.get((fact["model"], fact["name"], fact["call"]), {}), fact["key"], fact["text"])
     for dumped in dumps:
         if dumped.step == step:
             key = (dumped.model, dumped.name, dumped.call)
@@ -35,6 +41,17 @@ def step_document(run: Run, rank: int, step: int | None) -> dict[str, Any]:
         "tensors": [row for row in listed.values() if (row["call"] or 0) < _MOST_CALLS or _stands_out(row)],
         "dumped_steps": sorted({dumped.step for dumped in dumps}),
     }
+
+
+def _add_fact(row: dict[str, Any], key: str, text: str | None) -> None:
+    """What another tool tells of a tensor in place of its values."""
+    if key in HOLDS.values():
+        row["holds"] = " and ".join(filter(None, [row.get("holds"), _KINDS[key]]))
+    elif key == HISTOGRAM:
+        with suppress(ValueError, TypeError, RecursionError):
+            lefts, widths, counts = zip(*json.loads(text or ""), strict=True)
+            edges = list(map(float, [*lefts, lefts[-1] + widths[-1]]))
+            row["histogram"] = {"edges": edges, "counts": list(map(float, counts))}
 
 
 def _stands_out(row: dict[str, Any]) -> bool:

@@ -43,6 +43,7 @@ def saved_page(run: Run) -> str:
     script, style, notices = (
         (STATIC / name).read_text("utf-8") for name in ("app.js", "app.css", "THIRD-PARTY-LICENSES.md")
     )
+    script = script.replace("\0", "\\x00")  # The minifier leaves them raw in strings, and HTML can't hold one.
     # With no "<" left, no name or source line can end the element.
     answers = json.dumps(to_document(_answers(run)), allow_nan=False, separators=(",", ":")).replace("<", "\\u003c")
     policy = f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; base-uri 'none'"

@@ -7,11 +7,11 @@ export type Severity = "error" | "warning" | "info";
 export type Phase = "input" | "forward" | "backward" | "optimizer";
 
 export interface Stats {
-  size: number;
-  nan: number;
-  pos_inf: number;
-  neg_inf: number;
-  zeros: number;
+  size: Float;
+  nan: Float;
+  pos_inf: Float;
+  neg_inf: Float;
+  zeros: Float;
   min: Float;
   max: Float;
   mean: Float;
@@ -40,6 +40,7 @@ export interface Operand {
   dtype: string;
   shape: number[];
   stats: Stats;
+  holds: string;
 }
 
 export interface Finding {

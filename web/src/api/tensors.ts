@@ -13,10 +13,14 @@ export interface Statistics {
   mean: Float | null;
   abs_mean: Float | null;
   rms: Float | null;
+  /** Such as "nan", where a dump tells of non-finite values without counting them. */
+  holds?: string;
 }
 
 export const nonFiniteCount = (stats: Statistics): number =>
   (stats.nan ?? 0) + (stats.pos_inf ?? 0) + (stats.neg_inf ?? 0);
+
+export const hasNonFinite = (stats: Statistics): boolean => nonFiniteCount(stats) > 0 || !!stats.holds;
 
 export interface Listed extends Statistics {
   model: string | null;
@@ -28,6 +32,8 @@ export interface Listed extends Statistics {
   shape: number[] | null;
   /** Whether it was saved whole. */
   is_dumped: boolean;
+  /** Where a summary file recorded one. */
+  histogram?: TensorDocument["histogram"];
 }
 
 export interface StepDocument {

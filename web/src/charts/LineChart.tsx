@@ -87,7 +87,7 @@ export function LineChart({ label, grid, rows, height, markers = [], format = fo
       {scale.isLog && <span class="line-chart-log">log</span>}
       {width > 0 &&
         inView.map(({ step, label: text, tone }, index) => {
-          const isCrowded = inView.slice(0, index).some((other) => Math.abs(xOf(other.step) - xOf(step)) < 120);
+          const isCrowded = inView.slice(0, index).some((other) => Math.abs(xOf(other.step) - xOf(step)) < 150);
           return (
             <div key={index} class={`line-chart-marker line-chart-${tone}`} style={{ left: `${xOf(step)}px` }}>
               <span class={xOf(step) > width - 130 ? "line-chart-before" : undefined} title={`${text}, step ${step}`}>

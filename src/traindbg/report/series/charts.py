@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from traindbg.formats.foreign_run import ForeignRun
 from traindbg.report.series import readings
 from traindbg.report.series.readings import OfTensors, module_and_role
 from traindbg.report.series.thinning import Label, Reading, Thinned, thin
@@ -39,6 +40,7 @@ class Charts:
         measured = self._thin(readings.MeasuredUpdates(), columns) if measure == "update" else None
         is_measured = measured is not None and len(measured.grid.labels) > 0
         thinned = measured if measured and is_measured else self._thin(_MEASURES[measure], columns)
+        self._mark_uncounted(thinned, thinned.grid.labels, columns)
         order = None if measure in ("activation", "dead") else self._by_layer(thinned)
         document = self._document(thinned, np.float32, order)
         return document | {"measure": measure, "is_bound": measure == "update" and not is_measured}
@@ -47,10 +49,25 @@ class Charts:
         return self._document(self._thin(readings.Scalars(), _LINE_COLUMNS), np.float64)
 
     def history(self, model: str | None, name: str) -> dict[str, Any]:
-        return self._document(self._thin(readings.OfOneTensor(model, name), _LINE_COLUMNS), np.float64)
+        thinned = self._thin(readings.OfOneTensor(model, name), _LINE_COLUMNS)
+        self._mark_uncounted(thinned, [(model, name)] * len(thinned.grid.labels), _LINE_COLUMNS)
+        return self._document(thinned, np.float64)
 
     def _thin(self, reading: Reading, columns: int) -> Thinned:
         return thin(self.run, self.rank, reading, self.steps, columns, self.seconds)
+
+    def _mark_uncounted(self, thinned: Thinned, tensors: list[Label], columns: int) -> None:
+        """`tensors` has the tensor of each row."""
+        if not isinstance(self.run, ForeignRun) or not len(thinned.grid.steps):
+            return
+        told = thin(self.run, self.rank, readings.UncountedFaults(), self.steps, columns, None).grid
+        marks_of = dict(zip(told.labels, told.marks, strict=True))
+        starts = told.steps // thinned.width * thinned.width
+        is_read = np.isin(starts, thinned.grid.steps)
+        cells = np.searchsorted(thinned.grid.steps, starts[is_read])
+        for row, tensor in zip(thinned.grid.marks, tensors, strict=True):
+            if tensor in marks_of:
+                np.bitwise_or.at(row, cells, marks_of[tensor][is_read])
 
     def _by_layer(self, thinned: Thinned) -> Callable[[Label], tuple[int, int]]:
         """Gradients are recorded last layer first, and weights apart. The forward pass gives every map one order."""

@@ -13,11 +13,13 @@ from numpy.typing import NDArray
 from traindbg.conditions.measurements import ABS_MEAN_CHANGE, PREVIOUS_ABS_MEAN
 from traindbg.report.series.thinning import HAS_INF, HAS_NAN, Label, Points
 from traindbg.store import arrays
+from traindbg.store.fact_keys import HOLDS
 from traindbg.store.recorded_blocks import Columns, column_values
 
 Earlier = Callable[[], Columns | None]
 Statistic = Literal["min", "max", "mean", "rms", "zero_share", "non_finite_share"]
-_HISTORY: tuple[Statistic, ...] = ("max", "rms", "mean", "min", "zero_share", "non_finite_share")
+_MARKS = {"nan": HAS_NAN, "pos_inf": HAS_INF, "neg_inf": HAS_INF}
+_HISTORY: tuple[Statistic, ...] = ("max", "rms", "mean", "min", "zero_share")
 
 
 @lru_cache(maxsize=1 << 16)
@@ -97,6 +99,20 @@ class MeasuredUpdates:
 
 
 @dataclass(frozen=True)
+class UncountedFaults:
+    """Only marks: where another tool's dump tells of NaN or Inf without counting them."""
+
+    table = "facts"
+
+    def points(self, columns: Columns, open_earlier: Earlier) -> Points:
+        keys, codes = arrays.read_codes(columns("key"))
+        mark_of = {HOLDS[name]: mark for name, mark in _MARKS.items()}
+        marks = np.array([mark_of.get(key or "", 0) for key in keys], np.uint8).take(codes)
+        labels, picks, rows = _choose(columns, lambda _: True, np.flatnonzero(marks))
+        return Points(labels, picks, _take(columns, "step", rows), np.full(len(rows), np.nan), marks[rows])
+
+
+@dataclass(frozen=True)
 class LeastUpdates:
     """A lower bound on that ratio: elements move, on average, at least as far as their mean or mean size does."""
 
@@ -152,14 +168,14 @@ def _take(columns: Columns, name: str, rows: NDArray[np.intp]) -> NDArray[Any]:
 def _statistic(columns: Columns, statistic: Statistic, rows: NDArray[np.intp]) -> NDArray[np.float64]:
     if not statistic.endswith("_share"):
         return _take(columns, statistic, rows)
-    counted = ("zeros",) if statistic == "zero_share" else ("nan", "pos_inf", "neg_inf")
+    counted = ("zeros",) if statistic == "zero_share" else tuple(_MARKS)
     shares = _ratio(sum(_take(columns, name, rows) for name in counted), _take(columns, "count", rows))
     return np.where(arrays.read_validity(columns(counted[0])).take(rows), shares, np.nan)
 
 
 def _marks(columns: Columns, rows: NDArray[np.intp]) -> NDArray[np.uint8]:
     marks = np.zeros(len(rows), np.uint8)
-    for name, mark in (("nan", HAS_NAN), ("pos_inf", HAS_INF), ("neg_inf", HAS_INF)):
+    for name, mark in _MARKS.items():
         if (counts := column_values(columns, name)).any():
             marks[counts.take(rows) > 0] |= mark
     return marks
@@ -173,4 +189,6 @@ def _marked(
 
 
 def _ratio(part: Any, whole: NDArray[Any]) -> NDArray[np.float64]:
-    return np.divide(part, whole, out=np.full(len(whole), np.nan), where=whole > 0)
+    ratios = np.full(len(whole), np.nan)
+    np.divide(part, whole, out=ratios, where=whole > 0)
+    return ratios

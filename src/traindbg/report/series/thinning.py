@@ -1,6 +1,6 @@
 """Thins a table to columns of steps. A column keeps its least and greatest value, so no spike is lost.
 
-Each file is thinned on its own and remembered. A question gets a limited time, and says how much is still unread; asking
+Each file is thinned on its own and remembered. An answer takes a limited time, and says how much is unread; asking
 again reads on. Columns are a power of two wide and aligned, so a growing run changes only its last files' results.
 """
 
@@ -104,11 +104,10 @@ def thin(run: Run, rank: int, reading: Reading, steps: range | None, columns: in
         by_index = dict(zip(order, results, strict=True))
     grids = [grid for index in sorted(by_index) if (grid := by_index[index]) is not None]
     rows = len({label for grid in grids for label in grid.labels})
-    starts = np.unique(np.concatenate([grid.steps for grid in grids] or [[]]))
+    starts = _distinct([grid.steps for grid in grids])
     while len(starts) > 1 and rows * len(starts) > MOST_CELLS:
         width *= 2
-        starts = np.unique(starts // width)
-        starts *= width
+        starts = _distinct([starts // width * width])
     return Thinned(_merge(grids, width), steps, width, 1 - len(grids) / len(files) if files else 0.0)
 
 
@@ -146,12 +145,11 @@ def _thin_file(file: _File, reading: Reading, inside: range, width: int) -> Grid
         def open_earlier() -> Columns | None:
             return file.earlier and stack.enter_context(open_columns(*file.earlier))
 
-        labels, *points = reading.points(stack.enter_context(open_columns(file.path, file.segment)), open_earlier)
-    steps = points[1]
+        points = reading.points(stack.enter_context(open_columns(file.path, file.segment)), open_earlier)
+    labels, picks, steps, values, marks = points
     if len(steps) and (steps.min() < inside.start or steps.max() >= inside.stop):
         kept = (steps >= inside.start) & (steps < inside.stop)
-        points = [column[kept] for column in points]
-    picks, steps, values, marks = points
+        picks, steps, values, marks = picks[kept], steps[kept], values[kept], marks[kept]
     first = inside.start // width
     buckets = (steps >> (width.bit_length() - 1)) - first
     is_present = np.bincount(buckets) > 0
@@ -167,7 +165,7 @@ def _thin_file(file: _File, reading: Reading, inside: range, width: int) -> Grid
 def _merge(grids: Sequence[Grid], width: int) -> Grid:
     row_of = {label: row for row, label in enumerate(dict.fromkeys(label for grid in grids for label in grid.labels))}
     starts = [grid.steps // width * width for grid in grids]
-    merged = _blank(list(row_of), np.unique(np.concatenate([*starts, np.empty(0, np.int64)])))
+    merged = _blank(list(row_of), _distinct(starts))
     for grid, start in zip(grids, starts, strict=True):
         rows = np.array([row_of[label] for label in grid.labels], np.intp)
         cells = (rows[:, None] * len(merged.steps) + np.searchsorted(merged.steps, start)).reshape(-1)
@@ -176,6 +174,10 @@ def _merge(grids: Sequence[Grid], width: int) -> Grid:
         marked = np.flatnonzero(grid.marks)
         np.bitwise_or.at(merged.marks.reshape(-1), cells[marked], grid.marks.reshape(-1)[marked])
     return merged
+
+
+def _distinct(steps: Sequence[NDArray[Any]]) -> NDArray[np.int64]:
+    return np.unique(np.concatenate([*steps, np.empty(0, np.int64)]))
 
 
 def _blank(labels: list[Label], steps: NDArray[Any]) -> Grid:

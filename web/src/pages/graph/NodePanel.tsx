@@ -5,10 +5,10 @@ import type { Listed } from "../../api/tensors";
 import { Badge } from "../../components/Badge";
 import { Prose } from "../../components/Prose";
 import { SourceCode } from "../../components/SourceCode";
-import { StatsSummary } from "../../components/StatsSummary";
+import { operandStatistics, StatsSummary } from "../../components/StatsSummary";
 import { counted, formatCount, formatType } from "../../format";
 import type { RunView } from "../run/links";
-import type { Marks } from "./marks";
+import { isOutput, type Marks } from "./marks";
 import { fullName, type GraphNode } from "./node";
 import "./NodePanel.css";
 
@@ -28,7 +28,7 @@ export function NodePanel({ node, marks, step, link, onSelect }: Props) {
   const operands = node.op === null ? [] : (findings[0]?.operands ?? []);
   const ownInputs = own.filter(({ role }) => role === "input");
   // An inner module's input is not measured twice: it is the output of what feeds it.
-  const fed = node.inputs.flatMap((input) => marks.tensors.get(input) ?? []).filter(({ role }) => role === "output");
+  const fed = node.inputs.flatMap((input) => marks.tensors.get(input) ?? []).filter(isOutput);
 
   const tensorList = (title: string, tensors: Listed[]) => (
     <Section title={title} items={tensors}>
@@ -81,23 +81,20 @@ export function NodePanel({ node, marks, step, link, onSelect }: Props) {
       ))}
       {!own.length && (
         <Section title="Values" items={operands}>
-          {({ label, dtype, shape, stats }) => (
+          {(operand) => (
             <div class="node-tensor">
-              <code>{label}</code>
-              <code class="soft">{formatType(dtype, shape)}</code>
-              <StatsSummary stats={{ ...stats, count: stats.size }} />
+              <code>{operand.label}</code>
+              <code class="soft">{formatType(operand.dtype, operand.shape)}</code>
+              <StatsSummary stats={operandStatistics(operand)} />
             </div>
           )}
         </Section>
       )}
       {tensorList(ownInputs.length ? "Inputs" : "Outputs that feed it", ownInputs.length ? ownInputs : fed)}
-      {tensorList(
-        "Outputs",
-        own.filter(({ role }) => role === "output"),
-      )}
+      {tensorList("Outputs", own.filter(isOutput))}
       {tensorList(
         "Weights and gradients",
-        own.filter(({ role }) => role !== "output" && role !== "input"),
+        own.filter((tensor) => !isOutput(tensor) && tensor.role !== "input"),
       )}
       {nodeList("Fed by", node.inputs)}
       {nodeList("Feeds", node.outputs)}

@@ -36,7 +36,11 @@ export function groupChildren(root: GraphNode): GraphNode[] {
         .slice(0, period)
         .map(({ kind }) => kind)
         .join(", ");
-      kept.push(isWorthIt ? group(members, spanOf(members), `${count} × ${kinds}`) : children[start]!);
+      kept.push(
+        isWorthIt
+          ? group(members, spanOf(members), `${period > 1 ? `(${kinds})` : kinds} × ${count}`)
+          : children[start]!,
+      );
       start += isWorthIt ? members.length : 1;
     }
     return kept;
@@ -50,7 +54,7 @@ export function groupChildren(root: GraphNode): GraphNode[] {
         return group(
           children.slice(index * STRETCH, (index + 1) * STRETCH),
           `${first} to ${last}`,
-          `of ${counted(total, "node")} in order`,
+          `of ${counted(total, "node")}`,
         );
       });
     }

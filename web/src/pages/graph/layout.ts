@@ -29,7 +29,7 @@ interface Arrangement extends Size {
   wires: Wire[];
 }
 
-export const LABEL_LENGTH = 30;
+const LABEL_LENGTH = 30;
 const [HEIGHT, HEADER, PADDING, GAP, CHARACTER] = [28, 30, 14, 18, 7.3];
 const arrangements = new WeakMap<GraphNode, { sizes: string; arrangement: Arrangement }>();
 
@@ -38,7 +38,7 @@ export function draw(root: GraphNode, isOpen: (node: GraphNode) => boolean): Dra
 
   function measure(node: GraphNode): Size {
     const [label, kind] = captionOf(node);
-    const width = Math.max(96, CHARACTER * label.length + 6.4 * kind.length + (node.children.length ? 62 : 44));
+    const width = Math.max(96, CHARACTER * label.length + 6.4 * kind.length + (node.children.length ? 70 : 58));
     if (node !== root && !(node.children.length && isOpen(node))) return { width, height: HEIGHT };
     const sizes = node.children.map(measure);
     const arrangement = remembered(node, sizes);

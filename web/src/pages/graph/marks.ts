@@ -1,6 +1,6 @@
 // What is worth seeing in a graph: the findings, the non-finite values of a step, and a fault's path.
 import type { Finding, Severity } from "../../api/run";
-import { type Listed, nonFiniteCount } from "../../api/tensors";
+import { type Listed, hasNonFinite } from "../../api/tensors";
 import { ancestry, type GraphNode, nodeId } from "./node";
 import { lift, placeOf, type Tree } from "./tree";
 
@@ -13,6 +13,9 @@ export interface Marks {
   lit: Set<GraphNode>;
   litWires: Set<string>;
 }
+
+/** By its name, as the output of a backward op has the role of a gradient. */
+export const isOutput = ({ name }: Listed): boolean => /:output(\.[^:]*)?$/.test(name);
 
 export const wireId = (from: GraphNode, to: GraphNode): string => `${from.id}\n${to.id}`;
 
@@ -29,7 +32,9 @@ export function marksOf(tree: Tree, findings: Finding[], chosen: Finding | undef
     const node = ownerOf(tree, tensor.model, tensor.name);
     if (!node) continue;
     append(marks.tensors, node, tensor);
-    if (nonFiniteCount(tensor)) for (const each of ancestry(node)) marks.nonFinite.add(each);
+    // After a fault in the forward pass every gradient is NaN, which tells nothing.
+    const isTelling = chosen?.phase !== "forward" || (isOutput(tensor) && node.kind !== "Parameter");
+    if (isTelling && hasNonFinite(tensor)) for (const each of ancestry(node)) marks.nonFinite.add(each);
   }
   for (const finding of findings) {
     const origin = (finding === chosen && tree.faultOps[0]) || placeOf(tree, finding);
@@ -42,16 +47,26 @@ export function marksOf(tree: Tree, findings: Finding[], chosen: Finding | undef
       for (const each of ancestry(node)) if (!marks.severity.has(each)) marks.severity.set(each, finding.severity);
     }
   }
-  if (chosen?.kind === "non_finite") light(marks, tree.faultOps[0] ?? placeOf(tree, chosen));
+  if (chosen?.kind === "non_finite") {
+    // Where a long path leaves ops out, the modules' statistics show the way on.
+    const beforeGaps = tree.faultOps.slice(0, -1).filter((op) => !op.outputs.length);
+    light(
+      marks,
+      [
+        ...tree.faultOps,
+        ...beforeGaps.map((op) => op.parent!),
+        ...(tree.faultOps.length ? [] : [placeOf(tree, chosen)]),
+      ].filter((node) => !!node),
+    );
+  }
   return marks;
 }
 
 /** Follows the values on from their origin, for as long as they stay non-finite. */
-function light(marks: Marks, origin?: GraphNode): void {
+function light(marks: Marks, origins: GraphNode[]): void {
   const carries = (node: GraphNode) =>
-    node.role === "fault" ||
-    marks.tensors.get(node)?.some((tensor) => tensor.role === "output" && nonFiniteCount(tensor));
-  const reached = new Set(origin ? [origin] : []);
+    node.role === "fault" || marks.tensors.get(node)?.some((tensor) => isOutput(tensor) && hasNonFinite(tensor));
+  const reached = new Set(origins);
   for (const node of reached) {
     for (const each of ancestry(node)) marks.lit.add(each);
     for (const next of node.outputs.filter(carries)) {

@@ -13,6 +13,8 @@ export interface Tree {
 }
 
 const MOST_DEPTH = 100;
+// Stands for the middle of a long path.
+const LEFT_OUT = "...";
 
 export function buildTree(document: GraphDocument, finding?: Finding): Tree {
   const root = newNode({ id: "", label: "" });
@@ -98,11 +100,12 @@ function addFaultOps(finding: Finding, root: GraphNode, byId: Map<string, GraphN
   if (ops.length && path_end)
     ops.push(newNode({ id: "op end", role: "fault", label: path_end, name: path_end, parent: root }));
   ops.forEach((node, index) => {
+    if (node.op === LEFT_OUT) return;
     node.parent!.children.push(node);
     byId.set(node.id, node);
-    if (index) connect(ops[index - 1]!, node);
+    if (index && ops[index - 1]!.op !== LEFT_OUT) connect(ops[index - 1]!, node);
   });
-  return ops;
+  return ops.filter(({ op }) => op !== LEFT_OUT);
 }
 
 function connect(from: GraphNode, to: GraphNode): void {

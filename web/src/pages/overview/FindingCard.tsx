@@ -4,13 +4,18 @@ import { snapshot } from "../../api/snapshot";
 import { Badge } from "../../components/Badge";
 import { Prose } from "../../components/Prose";
 import { SourceCode } from "../../components/SourceCode";
-import { StatsSummary } from "../../components/StatsSummary";
+import { operandStatistics, StatsSummary } from "../../components/StatsSummary";
 import { fileName, formatCount, formatType, shownName } from "../../format";
 import type { Params } from "../../query";
 import { runHref } from "../run/links";
 import "./FindingCard.css";
 
 const MOST_HOPS = 8;
+const SAVED = new Map([
+  ["op", "the op's operands"],
+  ["batch", "the batch"],
+  ["weights", "the weights"],
+]);
 
 export function FindingCard({ finding, run }: { finding: Finding; run: string }) {
   const { severity, source, library_source, operands, samples, parameters, path, notes, advice, model, step, rank } =
@@ -28,7 +33,7 @@ export function FindingCard({ finding, run }: { finding: Finding; run: string })
   const saved = snapshot
     ? []
     : Object.values(finding.saved)
-        .filter((file) => file.endsWith(".safetensors"))
+        .filter((file) => file.endsWith(".safetensors") && !fileName(file).startsWith("recent"))
         .map((file) => fileName(file).replace(/\.\w+$/, ""));
   return (
     <article class={`finding finding-${severity}`}>
@@ -76,11 +81,11 @@ export function FindingCard({ finding, run }: { finding: Finding; run: string })
             <>
               <dt>Values</dt>
               <dd class="finding-values">
-                {operands.map(({ label, dtype, shape, stats }, index) => (
+                {operands.map((operand, index) => (
                   <Fragment key={index}>
-                    <span>{label}</span>
-                    <code class="soft">{formatType(dtype, shape)}</code>
-                    <StatsSummary stats={{ ...stats, count: stats.size }} />
+                    <span>{operand.label}</span>
+                    <code class="soft">{formatType(operand.dtype, operand.shape)}</code>
+                    <StatsSummary stats={operandStatistics(operand)} />
                   </Fragment>
                 ))}
               </dd>
@@ -119,7 +124,7 @@ export function FindingCard({ finding, run }: { finding: Finding; run: string })
                 {tensors.map(tensor)}
                 {saved.map((stem) => (
                   <a key={stem} href={link("tensors", { step, filter: `${stem}/` })}>
-                    saved {stem}
+                    {SAVED.get(stem) ?? stem}
                   </a>
                 ))}
               </dd>
@@ -139,7 +144,7 @@ function Path({ hops, end }: { hops: Hop[]; end: string | null }) {
   const items = hops.map(({ op, module, file, line }) => (
     <li title={[module, file && `${fileName(file)}:${line}`].filter(Boolean).join(", ")}>
       <code>{op}</code>
-      {module && <span class="soft small"> {module.length > 22 ? `…${module.slice(-20)}` : module}</span>}
+      {module && <span class="soft small"> {module.split(".").slice(-2).join(".")}</span>}
     </li>
   ));
   if (items.length > MOST_HOPS)

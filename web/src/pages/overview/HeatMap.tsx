@@ -39,8 +39,7 @@ export function HeatMap({ grid, rows, shading, busy, onOpen, onZoom }: Props) {
   const [width, theme] = [useWidth(field), useTheme()];
   const [pointed, setPointed] = useState<Cell | null>(null);
   const [drag, setDrag] = useState<[number, number] | null>(null);
-  const height =
-    rows.length > MOST_HEIGHT ? MOST_HEIGHT : rows.length * Math.min(16, Math.floor(MOST_HEIGHT / rows.length));
+  const height = heightFor(rows.length);
   const rowHeight = height / rows.length;
   const edges = useMemo(() => columnEdges(grid, width), [grid, width]);
   const cell = pointed && pointed.row < rows.length && pointed.column < grid.steps.length ? pointed : null;
@@ -168,6 +167,12 @@ export function HeatMap({ grid, rows, shading, busy, onOpen, onZoom }: Props) {
       </div>
     </div>
   );
+}
+
+/** A label for every row if they fit, and otherwise low enough to be seen whole. */
+function heightFor(rows: number): number {
+  if (rows * LABEL_HEIGHT <= MOST_HEIGHT) return rows * Math.min(16, Math.floor(MOST_HEIGHT / rows));
+  return Math.min(MOST_HEIGHT, rows * Math.ceil(MOST_HEIGHT / 2 / rows));
 }
 
 const clamp = (value: number, most: number) => Math.min(most, Math.max(0, value));

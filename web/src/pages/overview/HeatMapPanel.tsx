@@ -29,15 +29,23 @@ const MEANINGS: Record<Measure, string> = {
   non_finite: "Where NaN and Inf appear, harmless ones such as masks included.",
 };
 const BOUND = "A lower bound, from how each weight's means moved. `--watch weight_change_too_large` measures it.";
+// These faults set layers apart from each other, which a row's own median would hide.
+const TELLING = new Map<string, Measure>([
+  ["vanishing_gradient", "gradient"],
+  ["dead_units", "dead"],
+  ["weight_not_changing", "update"],
+  ["not_in_optimizer", "update"],
+  ["lr_zero", "update"],
+]);
 const COLOURINGS: Record<Colouring, string> = { change: "Change", value: "Value" };
 const COLUMNS_AROUND_A_CLICK = 16;
 
 export function HeatMapPanel(view: RunView) {
   const { run, rank, overview } = view;
   const { params } = useRoute();
-  const measure = chosenOption(MEASURES, params.get("measure"));
-  // These differ between layers and not over time, so a row's own level would hide them.
-  const comparesLayers = overview.steps < 8 || overview.findings[0]?.kind === "vanishing_gradient";
+  const telling = TELLING.get(overview.findings[0]?.kind ?? "");
+  const measure = chosenOption(MEASURES, params.get("measure") ?? telling ?? null);
+  const comparesLayers = overview.steps < 8 || telling !== undefined;
   const colouring = chosenOption(COLOURINGS, params.get("colour") ?? (comparesLayers ? "value" : "change"));
   const filter = params.get("layers") ?? "";
   const loaded = useApi(heatMap(run, rank, measure, chosenSteps(params)), {

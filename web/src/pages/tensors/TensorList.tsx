@@ -1,5 +1,5 @@
 import { useLayoutEffect, useRef } from "preact/hooks";
-import { type Listed, nonFiniteCount } from "../../api/tensors";
+import { type Listed, hasNonFinite } from "../../api/tensors";
 import { StepInput } from "../../components/StepInput";
 import { formatCount, shownName } from "../../format";
 import { hrefWith, setParams, useRoute } from "../../routing";
@@ -81,7 +81,9 @@ export function TensorList({ tensors, chosen, step, dumpedSteps }: Props) {
                   {call > 0 && ` #${call}`}
                 </bdi>
               </code>
-              {nonFiniteCount(tensor) > 0 && <b class="non-finite">{tensor.nan ? "NaN" : "Inf"}</b>}
+              {hasNonFinite(tensor) && (
+                <b class="non-finite">{tensor.nan || tensor.holds?.includes("nan") ? "NaN" : "Inf"}</b>
+              )}
               {tensor.is_dumped && (
                 <span class="tensor-list-saved" role="img" aria-label="saved whole" title="Saved whole">
                   ▦

@@ -1,5 +1,5 @@
 import { addressWithToken } from "../../api/client";
-import { type Listed, nonFiniteCount, type StepDocument, tensor, tensorFile, tensorsAt } from "../../api/tensors";
+import { type Listed, hasNonFinite, type StepDocument, tensor, tensorFile, tensorsAt } from "../../api/tensors";
 import { useApi } from "../../api/useApi";
 import { Card } from "../../components/Card";
 import { Prose } from "../../components/Prose";
@@ -7,6 +7,7 @@ import { Await, Empty } from "../../components/Status";
 import { formatCount, formatType, shownName } from "../../format";
 import { hrefWith, integerParam, useRoute } from "../../routing";
 import { progressOf, type RunView } from "../run/links";
+import { Histogram } from "./Histogram";
 import { History } from "./History";
 import { StatisticsList } from "./StatisticsList";
 import { matching, TensorList } from "./TensorList";
@@ -34,9 +35,7 @@ function Tensors({ document, wantedStep, ...view }: RunView & { document: StepDo
           (each) => each.name === name && (model === null || each.model === model) && (call ?? each.call) === each.call,
         );
   const chosen =
-    candidates.find((each) => nonFiniteCount(each) && each.role !== "weight") ??
-    candidates.find((each) => each.is_dumped) ??
-    candidates[0];
+    candidates.find((each) => hasNonFinite(each)) ?? candidates.find((each) => each.is_dumped) ?? candidates[0];
   const named = chosen ?? (name === null ? null : { model, name, role: "unknown" });
   return (
     <div class="tensors">
@@ -106,6 +105,7 @@ function AtStep({
     <Card title={title} tools={dtype && shape && <code class="soft">{formatType(dtype, shape)}</code>}>
       <div class="stack">
         <StatisticsList stats={listed} wide />
+        {listed.histogram && <Histogram {...listed.histogram} />}
         <p class="soft">
           <Prose
             text={`Only its statistics were recorded.${model === null ? "" : ` To see its values, run the job with \`${flags}\`.`}`}
