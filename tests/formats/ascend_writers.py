@@ -7,6 +7,7 @@ from formats.mindspore_writers import encode, varint
 
 TYPES = {"float32": 1, "float16": 2, "int32": 7}
 NCHW, NHWC, ND, NC1HWC0, FRACTAL_Z, HWCN, FRACTAL_ZZ, FRACTAL_NZ, NCDHW, NDC1HWC0 = 0, 1, 2, 3, 4, 16, 28, 29, 30, 32
+FRACTAL_Z_3D = 33
 START = 1704110400000000
 
 
@@ -75,8 +76,9 @@ def blocked(plain, layout, block=4):
             tile = (n // block, m // 2) if layout == FRACTAL_NZ else (m // 2, n // block)
             return (*batch, *tile, m % 2, n % block)
         n, c, *depth, h, w = index
-        if layout == FRACTAL_Z:
-            return ((c // block * plain.shape[2] + h) * plain.shape[3] + w, n // 2, n % 2, c % block)
+        if layout in (FRACTAL_Z, FRACTAL_Z_3D):
+            outer = sum(depth) * -(-plain.shape[1] // block) + c // block
+            return ((outer * plain.shape[-2] + h) * plain.shape[-1] + w, n // 2, n % 2, c % block)
         return (n, *depth, c // block, h, w, c % block)
 
     shape = [size + 1 for size in place([size - 1 for size in plain.shape])]

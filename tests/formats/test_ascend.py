@@ -35,6 +35,7 @@ def rows(top, *columns):
         (a.NC1HWC0, (2, 3, 3, 3), a.NHWC, (0, 2, 3, 1)),
         (a.FRACTAL_Z, (5, 6, 3, 2), a.NCHW, (0, 1, 2, 3)),
         (a.FRACTAL_Z, (5, 6, 3, 2), a.HWCN, (2, 3, 1, 0)),
+        (a.FRACTAL_Z_3D, (5, 6, 2, 3, 2), a.NCDHW, (0, 1, 2, 3, 4)),
         (a.NDC1HWC0, (2, 6, 2, 3, 5), a.NCDHW, (0, 1, 2, 3, 4)),
         (a.FRACTAL_NZ, (5, 9), a.ND, (0, 1)),
         (a.FRACTAL_NZ, (2, 3, 5, 9), a.ND, (0, 1, 2, 3)),

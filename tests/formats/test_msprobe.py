@@ -8,6 +8,7 @@ import pytest
 import torch
 from formats.fuzzing import fuzz
 from formats.msprobe_writers import backward, forward, frame, summary, write
+from watching import watched
 
 from traindbg.errors import TraindbgError
 from traindbg.formats.opening import open_folder
@@ -78,6 +79,37 @@ def test_report_and_diff_name_the_op_and_its_line(tmp_path, ask, stacks):
     first = ask("diff", tmp_path / "good", tmp_path / "bad")["first_difference"]
     assert [(each["step"], each["op"], each["node"]) for each in (finding, first)] == [(1, "sqrt", SQRT)] * 2
     assert (finding["file"], finding["line"], alarms(ask, tmp_path / "good")) == ("/work/model, new.py", 31, [])
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_diff_against_a_run_of_our_own(tmp_path, ask, factor):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Tanh())
+    entries = {}
+
+    def job():
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        model(torch.ones(4, 2)).sum().backward()
+        optimizer.step()
+
+    hidden = model[0](torch.ones(4, 2))
+    weights = {name: summary(each.tolist()) for name, each in model[0].named_parameters()}
+    entries["Module.0.Linear.forward.0"] = forward([], [summary(hidden.tolist())], parameters=weights)
+    entries["Module.1.Tanh.forward.0"] = forward([], [summary((factor * hidden.tanh()).tolist())])
+    entries["Module.1.Tanh.backward.0"] = backward([summary(np.ones((4, 3)))], [])
+    write(tmp_path / "dump/step0/rank", entries)
+    first = ask("diff", watched(job, tmp_path).run.path, tmp_path / "dump")["first_difference"]
+    assert (first and first["module"]) == (None if factor == 1 else "1")
+
+
+def test_a_loss_is_known_by_its_gradient(tmp_path, ask):
+    loss = summary(nan)
+    entries = {
+        "Tensor.mean.0.forward": forward([Y], [loss]),
+        "Torch.ones_like.0.forward": forward([loss], [summary(1)]),
+        "Tensor.mean.0.backward": backward([summary(1)], [Y]),
+    }
+    [finding] = alarms(ask, write(tmp_path, entries))
+    assert (finding["op"], finding["severity"]) == ("mean", "error")
 
 
 def test_a_module_is_blamed_by_its_entry_and_not_for_an_earlier_call(tmp_path, ask):

@@ -97,7 +97,8 @@ def _cases(calls: list[Call], events: list[Event]) -> Iterator[_Case]:
     losses, trains = _losses(calls), any(call.node.phase == "backward" for call in calls)
     passed_on = {event.parent for event in events if event.call.node.phase == "forward" and event.call.node.op}
     for event in events:
-        is_loss = event.number in losses and (not event.is_read or event in passed_on or event.number == max(losses))
+        is_last = event.number in losses and (not event.is_read or event in passed_on or event.number == max(losses))
+        is_loss = is_last or event.call.is_loss
         if is_loss and (event.origin or trains or is_loss_op(event.call.node)):
             yield _Case(event.origin or _where_mask_became_loss(event), event, "the loss")
     suspects = [(event.origin, event) for event in events if event.origin is not None]

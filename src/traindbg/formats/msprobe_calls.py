@@ -149,7 +149,7 @@ class StepCalls:
         if call.node.phase == "backward":
             self._last_forward = None
             if last is not None and last.node.name == name.forward and last.outputs[0].stats.size == 1:
-                stats = last.outputs[0].stats
+                last.is_loss, stats = True, last.outputs[0].stats
                 self.losses.append(("loss", inf if stats.pos_inf > 0 else -inf if stats.neg_inf > 0 else stats.max))
         elif call.outputs and not _ONLY_LOOKS.fullmatch(name.op or ""):
             self._last_forward = call if call.outputs[0].stats.nan >= 0 or is_spoilt(call.outputs[0].stats) else None

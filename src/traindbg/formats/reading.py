@@ -46,6 +46,7 @@ class Call:
     got_infinity: bool = False  # An infinite plain number, such as a mask's fill value, was an argument.
     overflow: bool | None = None  # Whether the chip flagged it; None where nothing was checked.
     entry: str | None = None  # Its name in the dump, where that is not its node's.
+    is_loss: bool = False  # A backward pass is known to start from its result.
 
 
 @dataclass(slots=True)
