@@ -303,3 +303,12 @@ def test_samples_and_our_own_files_are_no_checkpoints(folder):
     found = read_lineage(outcome.run)
     assert outcome.fault.saved and found.checkpoints == []
     assert pick(found.hyperparameters, "optimizer epoch") == ("SGD", 1) and math.isnan(found.metrics["loss"])
+
+
+def test_a_secret_beside_the_guilty_line_is_masked(folder):
+    def loss(output):
+        settings = {"api_key": "s3cr3t", "scale": 0.0}
+        return (output * settings["scale"]).log().sum()
+
+    fault = watched(lambda: train(mlp(), [torch.rand(6, 4)], loss), folder).fault
+    assert '{"api_key": "***", "scale": 0.0}' in fault.source.text[1]

@@ -170,6 +170,9 @@ def test_links_are_followed_once(root, tmp_path_factory):
         (root / name).symlink_to(target)
     assert sorted(find_runs(root)) == ["a", "deep/b", "deep/er/c", "far/d"]
     assert sorted(find_runs(root, links_may_leave=False)) == ["a", "deep/b", "deep/er/c"]
+    (file,) = root.glob("deep/b/*/lineage.json")
+    file.symlink_to(file.rename(outside / "lineage.json"))
+    assert sorted(find_runs(root, links_may_leave=False)) == ["a", "deep/er/c"]
 
 
 def test_the_cache_follows_changes(tmp_path, command, make_run, monkeypatch):

@@ -15,7 +15,8 @@ from traindbg.lineage.labels import LABELS_FILE, Labels, read_labels
 from traindbg.near_names import did_you_mean, near_names
 from traindbg.store.files import reason_of
 from traindbg.store.folder import RUN_FILE
-from traindbg.store.part import PART_NAME
+from traindbg.store.lineage import CODE_FILE, LINEAGE_FILE
+from traindbg.store.part import PART_NAME, STATUS_FILE
 
 MAX_DEPTH = 16
 MAX_FOLDERS = 200_000
@@ -59,7 +60,8 @@ def find_runs(root: Path, *, links_may_leave: bool = True) -> dict[str, list[str
             seen.add((status.st_dev, status.st_ino))
             names = os.listdir(folder)
             if _is_ours(names) or is_run(Path(folder)):
-                found[path] = names
+                if links_may_leave or not _links_out(folder, names, top):
+                    found[path] = names
                 if RUN_FILE in names or path != ".":
                     continue
             if path.count("/") + 1 >= MAX_DEPTH or "pyvenv.cfg" in names:
@@ -84,6 +86,15 @@ def find_runs(root: Path, *, links_may_leave: bool = True) -> dict[str, list[str
 def _is_ours(names: list[str]) -> bool:
     """Also when its `run.json` is gone."""
     return RUN_FILE in names or any(map(PART_NAME.fullmatch, names))
+
+
+def _links_out(folder: str, names: list[str], top: Path) -> bool:
+    """Whether a file that the lineage is read from lies outside `top`."""
+    parts = list(filter(PART_NAME.fullmatch, names))
+    inside = [f"{part}/{file}" for part in parts for file in (STATUS_FILE, LINEAGE_FILE, CODE_FILE)]
+    read = [RUN_FILE, LABELS_FILE, *parts, *inside] if _is_ours(names) else names
+    links = filter(os.path.islink, (f"{folder}/{name}" for name in read))
+    return any(not Path(os.path.realpath(link)).is_relative_to(top) for link in links)
 
 
 def _is_searched(item: os.DirEntry[str]) -> bool:

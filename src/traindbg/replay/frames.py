@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 
 from traindbg.records import Source
+from traindbg.store.masking import mask_text
 
 _NEIGHBOURS = 2
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -110,7 +111,10 @@ def source_of(site: Site | None) -> Source | None:
     first = max(1, line - _NEIGHBOURS)
     text = lines[first - 1 : line + _NEIGHBOURS]
     columns = _columns(site, lines[line - 1]) if line <= len(lines) else None
-    return Source(file, line, site.code.co_name, first, text, columns)
+    masked = [mask_text(each, is_python=True) for each in text]
+    if columns is not None and masked[line - first] != text[line - first]:
+        columns = None
+    return Source(file, line, site.code.co_name, first, masked, columns)
 
 
 def _columns(site: Site, text: str) -> tuple[int, int] | None:

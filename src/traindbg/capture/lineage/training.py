@@ -60,10 +60,10 @@ class Training:
         notes.curves, notes.step = self, lambda: 0 if clock.driver == "calls" else clock.step
         self._recorder.is_compiling = torch.compiler.is_dynamo_compiling
         internals.never_compiled(log, nor_its_callees=True)
-        look = guarded(self._look)
-        with suppress(ImportError):
+        look, follow_libraries = guarded(self._look), guarded(self._recorder.follow_libraries)
+        with suppress(Exception):
             import_module("safetensors.torch")  # Weights may be loaded before any other sign of life.
-        self._recorder.follow_libraries()
+        follow_libraries()
 
         def step_ended() -> None:
             if clock.step >= self._next_look:
@@ -74,7 +74,7 @@ class Training:
 
             def on_return(result: Any, /, *args: Any, **kwargs: Any) -> None:
                 if not (torch.compiler.is_dynamo_compiling() or self._context.scope.closed):
-                    self._recorder.follow_libraries()
+                    follow_libraries()
                     tell(args[0], result)
 
             wrap = after(internals.never_compiled(on_return, nor_its_callees=True))
