@@ -36,7 +36,7 @@ web: $(WEB_INSTALLED)
 
 # One missed target does not cost the other figures.
 bench: $(INSTALLED)
-	missed=0; for name in kernel memory stacks check diff ranks dumps lineage foreign live; do $(BIN)/python benchmarks/$$name.py || missed=1; done; \
+	missed=0; for name in kernel memory stacks check diff ranks dumps lineage foreign live ui; do $(BIN)/python benchmarks/$$name.py || missed=1; done; \
 	exit $$missed
 
 # Installs nothing, as a borrowed GPU machine may have no network. A failed test does not cost the figures.

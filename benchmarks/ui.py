@@ -92,13 +92,14 @@ def record_wide(folder: Path) -> None:
 @contextmanager
 def serving(root: Path) -> Iterator[tuple[str, float]]:
     """The address, and the time from the command's start to its first answer with data."""
+    client = httpx.Client(trust_env=False)
     start = perf_counter()
     command = [sys.executable, "-m", "traindbg", "ui", str(root), "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
         try:
             assert server.stdout
             url = server.stdout.readline().strip()
-            httpx.get(url.replace("/?", "/api/runs?"), trust_env=False).raise_for_status()
+            client.get(url.replace("/?", "/api/runs?")).raise_for_status()
             yield url, perf_counter() - start
         finally:
             server.terminate()

@@ -16,7 +16,7 @@ def find_chromium():
     names = [os.environ.get("CHROMIUM", ""), "chromium", "chromium-browser", "google-chrome"]
     found = next(filter(None, map(shutil.which, names)), None)
     if found is None:
-        pytest.skip("The browser tests need Chromium: install it (apt-get install chromium), or set CHROMIUM to its path.")
+        pytest.skip("The browser tests need Chromium: install it, or set CHROMIUM to its path.")
     return found
 
 

@@ -5,6 +5,7 @@ from urllib.parse import urlsplit
 import httpx
 import numpy as np
 import pytest
+from formats import mindspore_writers
 from safetensors.numpy import save_file
 from store.recording import finding, record
 from websockets.exceptions import InvalidStatus
@@ -112,8 +113,10 @@ def test_bad_requests_get_one_sentence(serve, root):
 
 
 def test_bad_usage_is_one_line(root, capsys):
+    mindspore_writers.faulty(root / "dump")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         cases = {
+            "only a part of the dump": [root / "dump/rank_0/Net"],
             "already in use": [root, "--port", taken.getsockname()[1]],
             "0 to 65535": [root, "--port", 70000],
             "does not exist": [root / "nowhere"],

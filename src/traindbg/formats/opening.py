@@ -32,6 +32,12 @@ def open_folder(path: Path) -> Run:
     return ForeignRun(path, *found)
 
 
+def top_of(path: Path) -> Path:
+    """The outermost folder that opening `path` would read."""
+    found = None if (path / RUN_FILE).is_file() else _around(path)
+    return found.top if found else path
+
+
 def is_run(path: Path) -> bool:
     """Whether this is the top of a run that `open_folder` knows. It is quick, and builds nothing."""
     return (path / RUN_FILE).is_file() or _format_at_top(path) is not None

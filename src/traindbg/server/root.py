@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from traindbg.errors import TraindbgError
-from traindbg.formats.opening import open_folder
+from traindbg.formats.opening import open_folder, top_of
 from traindbg.store.folder import DEFAULT_ROOT
 from traindbg.store.reader import Run
 
@@ -22,6 +22,8 @@ class Root:
         if not os.path.isdir(path):
             raise TraindbgError(f"{path} {'is not a folder' if os.path.exists(path) else 'does not exist'}.")
         self.path = path.resolve()
+        if (top := top_of(self.path)) != self.path:
+            raise TraindbgError(f"{path} is only a part of the dump {top}. Serve that folder instead.")
 
     def open(self, name: str) -> Run:
         """The run at a path relative to the root. "." is the root itself."""
@@ -32,6 +34,7 @@ class Root:
         folder = self.confine(self.path / name, f"The run {name!r}")
         if not os.path.isdir(folder):
             raise TraindbgError(f"There is no run {name!r}.")
+        self.confine(top_of(folder), f"The dump around {name!r}")
         waiting, seen = [str(folder)], {str(folder)}
         while waiting:
             # What vanished or can't be listed is for the run's reader to report.

@@ -12,7 +12,7 @@ from typing import Any, get_args
 from traindbg.errors import TraindbgError
 from traindbg.report.graph_view import graph_document
 from traindbg.report.overview import overview_document
-from traindbg.report.series.charts import Charts, Measure
+from traindbg.report.series.measures import Measure
 from traindbg.report.step_tensors import step_document
 from traindbg.store.documents import to_document
 from traindbg.store.files import reason_of, whole_file
@@ -68,6 +68,8 @@ def saved_page(run: Run) -> str:
 
 def _answers(run: Run) -> dict[str, Any]:
     """By route, for the rank that the page opens on."""
+    from traindbg.report.series.charts import Charts  # Loads NumPy and PyArrow, which the server starts without.
+
     overview = overview_document(run)
     rank = next(iter([finding["rank"] for finding in overview["findings"]] or run.ranks), 0)
     charts = Charts(run, rank)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import importlib
 import ipaddress
 import re
 import secrets
 import socket
+import threading
 from collections.abc import Collection
 from contextlib import suppress
 
@@ -17,6 +19,7 @@ from traindbg.server.root import Root
 from traindbg.store.files import reason_of
 
 DEFAULT_PORT = 8642
+_PRELOAD_AFTER_SECONDS = 0.3
 
 
 class Site:
@@ -47,6 +50,9 @@ class Site:
         self._server = uvicorn.Server(config)
 
     def serve(self) -> None:
+        # What the first chart needs loads while the user opens the page.
+        preload = threading.Timer(_PRELOAD_AFTER_SECONDS, importlib.import_module, ["traindbg.report.series.charts"])
+        preload.start()
         with self._socket:
             self._server.run([self._socket])
 

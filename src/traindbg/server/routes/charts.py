@@ -2,40 +2,50 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from fastapi import APIRouter, Depends, Query, Response
 
 from traindbg.errors import TraindbgError
-from traindbg.report.series.charts import Charts, Measure
+from traindbg.report.series.measures import Measure
 from traindbg.server.exchange import OpenRun, answer
+from traindbg.store.reader import Run
+
+if TYPE_CHECKING:
+    from traindbg.report.series.charts import Charts
 
 router = APIRouter()
-_READING_SECONDS = 0.35
+_READING_SECONDS = 0.3
 Step = Annotated[int | None, Query(ge=0, le=1 << 53)]
 
 
-def _charts(run: OpenRun, rank: int = 0, start: Step = None, stop: Step = None) -> Charts:
+def _steps(start: Step = None, stop: Step = None) -> range | None:
     if start is None and stop is None:
-        return Charts(run, rank, None, _READING_SECONDS)
+        return None
     if start is None or stop is None or start >= stop:
         raise TraindbgError("A range of steps needs a start, and a stop above it.")
-    return Charts(run, rank, range(start, stop), _READING_SECONDS)
+    return range(start, stop)
 
 
-ChosenCharts = Annotated[Charts, Depends(_charts)]
+Steps = Annotated[range | None, Depends(_steps)]
+
+
+def _charts(run: Run, rank: int, steps: range | None) -> Charts:
+    from traindbg.report.series.charts import Charts
+
+    return Charts(run, rank, steps, _READING_SECONDS)
 
 
 @router.get("/heat-map")
-def heat_map(charts: ChosenCharts, measure: Measure = "activation") -> Response:
-    return answer(charts.heat_map(measure))
+def heat_map(run: OpenRun, steps: Steps, rank: int = 0, measure: Measure = "activation") -> Response:
+    return answer(_charts(run, rank, steps).heat_map(measure))
 
 
 @router.get("/scalars")
-def scalars(charts: ChosenCharts) -> Response:
-    return answer(charts.scalars())
+def scalars(run: OpenRun, steps: Steps, rank: int = 0) -> Response:
+    return answer(_charts(run, rank, steps).scalars())
 
 
 @router.get("/history")
-def history(charts: ChosenCharts, name: str, model: str | None = None) -> Response:
-    return answer(charts.history(model, name))
+def history(run: OpenRun, steps: Steps, name: str, model: str | None = None, rank: int = 0) -> Response:
+    return answer(_charts(run, rank, steps).history(model, name))

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import re
-from typing import Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from fastapi import APIRouter, Depends, Query, Response
-from numpy.typing import NDArray
 from starlette.responses import StreamingResponse
 
 from traindbg.records import Dumped, shown_name
@@ -15,6 +14,9 @@ from traindbg.server.exchange import OpenRun, ServedRoot, answer
 from traindbg.server.root import Root
 from traindbg.store.reader import Run
 from traindbg.tensors.lookup import previous_of
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 router = APIRouter()
 _BINS = 48
