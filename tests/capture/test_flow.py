@@ -94,6 +94,19 @@ def test_training_replaces_what_an_evaluation_inferred(tmp_path):
     assert edges_of(watched(job, tmp_path).run) == {"": ["left", "right"], "left": [], "right": []}
 
 
+def test_a_frozen_branch_reaches_the_children_of_what_it_feeds(tmp_path):
+    class Frozen(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fixed, self.head = nn.Tanh(), nn.Sequential(nn.Linear(8, 1))
+
+        def forward(self, x):
+            return self.head(torch.cat([x, self.fixed(x)], dim=1))
+
+    found = edges_of(watched(lambda: train(Frozen(), batches(1)), tmp_path).run)
+    assert found["head"] == found["head.0"] == ["fixed"]
+
+
 def test_later_calls_are_not_traced_until_the_model_grows(tmp_path, monkeypatch):
     calls, before = [], flow.Flow._before
     monkeypatch.setattr(flow.Flow, "_before", lambda *args: calls.append(1) or before(*args))

@@ -1,5 +1,6 @@
 import math
 import tarfile
+from dataclasses import astuple
 from pathlib import Path
 
 import ml_dtypes
@@ -54,6 +55,15 @@ def unpack(tmp_path, monkeypatch):
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return unpack
+
+
+def test_msprobes_own_figures(unpack):
+    diff = diff_runs(*unpack("ascend", "tensor/golden", "tensor/target"))
+    (pair,) = [pair for pair in diff.dumped.tensors if pair.is_origin]
+    assert pair.place == diff.first_difference.place
+    assert (pair.place.step, pair.place.node, pair.verdict) == (1, "Functional.gelu.0.forward", "error")
+    expected = (0.9591559725, 3.6853715285, 0.6864839792, 88.49972, 0, 0, False)
+    assert astuple(pair.metrics) == pytest.approx(expected)
 
 
 def test_mindspore_dumps(unpack):

@@ -145,7 +145,10 @@ def summary(values):
 
 
 def test_an_unknown_model_and_unknown_statistics(tmp_path):
-    names = [name._replace(model=None, name=f"module.{name.name}".replace(".:", ":")) for name in NAMES]
+    names = [
+        TensorName(None, f"module.{name}".replace(".:", ":"), f"module.{module}".rstrip("."), role)
+        for _, name, module, role in NAMES
+    ]
     a = write(tmp_path / "a")
     assert diff_runs(a, write(tmp_path / "b", names=names, stats=summary), EXACT).first_difference is None
     diff = diff_runs(a, write(tmp_path / "c", make=spoilt(2, OUTPUT), names=names, stats=summary))

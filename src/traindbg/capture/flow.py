@@ -10,7 +10,6 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -140,11 +139,11 @@ class Flow:
             module.trace, module.inferred = self._trace, {}
         with internals.without_torch_function():
             tensors = _tensors((args, kwargs))
-            self._feed(module, tensors, self._open[-1].unused if self._open else self._unused)
+            inferred = self._feed(module, tensors, self._open[-1].unused if self._open else self._unused)
             for tensor in () if self._open else tensors:
                 if not self._origins.makers(tensor):
                     self._origins.mark(tensor, None)
-        self._open.append(_OpenCall(member, module, {}))
+        self._open.append(_OpenCall(member, module, dict.fromkeys(inferred)))
 
     def _after(self, member: Member, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         if not member.is_wrapper:
@@ -170,15 +169,19 @@ class Flow:
                 if not tensor.requires_grad and (maker is module or maker in call.unused):
                     unused[maker] = None
 
-    def _feed(self, module: _Module, tensors: list[Tensor], unused: dict[_Module, None]) -> None:
+    def _feed(self, module: _Module, tensors: list[Tensor], unused: dict[_Module, None]) -> list[_Module]:
+        """Returns the modules that were only inferred to feed it, and may feed its children too."""
         makers = [maker for tensor in tensors for maker in self._origins.makers(tensor)]
         _link(makers, module, module.inputs)
         for maker in makers:
             unused.pop(maker, None)
         # An op without gradients leaves no trail. It must have taken the outputs that no module took.
-        if unused and any(tensor.is_floating_point() and not self._origins.is_marked(tensor) for tensor in tensors):
-            _link(islice(reversed(unused), MAX_SOURCES), module, module.inferred)
-            unused.clear()
+        if not unused or all(self._origins.is_marked(tensor) for tensor in tensors if tensor.is_floating_point()):
+            return []
+        inferred = list(unused)[-MAX_SOURCES:]
+        unused.clear()
+        _link(inferred, module, module.inferred)
+        return inferred
 
     def _publish(self) -> None:
         self._context.writer.write_later(GRAPH_FILE, self._document, GRAPH)

@@ -34,9 +34,8 @@ def diff_runs(a: Run, b: Run, tolerance: Tolerance = _BY_DTYPE, *, dump_step: in
     first, differing = _explained(spot, found) if spot else (None, None)
     if (by_loss := _by_loss(lanes, found)) and (first is None or by_loss.place.step < first.place.step):
         first, differing = by_loss, None
-    inexact = found.inexact and place_of(
-        found.inexact, Surroundings(found.inexact.lane, found.inexact.rows), found.steps
-    )
+    onset = found.inexact
+    inexact = place_of(onset, Surroundings(onset.lane, onset.rows), found.steps) if onset else None
     dumped = _dumped(lanes, spot, dump_step)
     steps = found.steps if len(found.steps) else paired(lanes[0], "loss")[0]
     notes += [note for lane in lanes for note in lane.notes]

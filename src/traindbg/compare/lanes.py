@@ -124,7 +124,8 @@ class Lane:
         own = np.maximum(a.precision, b.precision)
         earlier, self._coarsest = self._coarsest, int(own.max(initial=self._coarsest))
         if not is_inexact.any() and not dumps[0]:
-            return Compared(a, b, role, is_inexact, *(np.broadcast_to(0.0, len(a)) for _ in range(3)))
+            zeros = np.broadcast_to(0.0, len(a))
+            return Compared(a, b, role, is_inexact, zeros, zeros, zeros)
 
         precision = np.where(own == INTEGER, INTEGER, np.maximum(np.maximum.accumulate(own), earlier))
         is_gradient = (role == OUTPUT_GRAD) | (role == WEIGHT_GRAD)
@@ -150,8 +151,8 @@ class Lane:
             return
         try:
             golden, target = self.a.run.load(ours), self.b.run.load(theirs)
-        except TraindbgError as error:
-            self.notes[f"A dump is left out. {error}"] = None
+        except TraindbgError as problem:
+            self.notes[f"A dump is left out. {problem}"] = None
             return
         compared.dumps[compared.key(row)] = ours, theirs
         if are_identical(golden, target):

@@ -38,7 +38,7 @@ def list_tensors(around: Surroundings, chosen: list[int], tolerances: Array) -> 
                 around.is_origin(row, tolerance),
                 problems[0][0] if problems else "pass",
                 [reason for _, reason in problems],
-                found and found.metrics,
+                found.metrics if found else None,
             )
         )
     return Listing(int(rows.a.step[0]), len(chosen), pairs)

@@ -12,6 +12,7 @@ from traindbg.store.blocks import Tensors
 # What libraries put between a module and its parent.
 _INNER_WRAPPERS = re.compile(r"(?<=\.)(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\.")
 _OP_NUMBER = re.compile(r"-op\d+(?=:)")  # MindSpore's, which changes with its version and with the graph.
+_OPS = ""  # Stands for the model of another tool's ops, whose names no wrapper changes.
 _MOST_PREFIXES = 12
 _MOST_RENAMED_MODELS = 8
 _NEARLY_ALL = 0.8
@@ -33,7 +34,7 @@ def link_names(a: Tensors, b: Tensors) -> list[Link]:
     ours, theirs = _by_model(a), _by_model(b)
     found = [link for model in ours if model in theirs and (link := _best_link(ours, theirs, model, model))]
     # An unknown model, None, may hold several.
-    taken = {link.models[0] for link in found} - {None}
+    taken = {link.models[0] for link in found} - {None} | {_OPS}
     rest = [islice((model for model in side if model not in taken), _MOST_RENAMED_MODELS) for side in (ours, theirs)]
     renamed = [link for x, y in product(*rest) if x != y and (link := _best_link(ours, theirs, x, y))]
     links = []
@@ -51,7 +52,9 @@ def link_names(a: Tensors, b: Tensors) -> list[Link]:
 def _by_model(tensors: Tensors) -> dict[str | None, Names]:
     models: dict[str | None, Names] = {}
     for number, tensor in tensors.names.items():
-        models.setdefault(tensor.model, {})[tensor.name] = number
+        is_op = tensor.model is None and not tensor.role.startswith("weight")
+        is_op = is_op and tensor.name.rpartition(":")[0] != tensor.module
+        models.setdefault(_OPS if is_op else tensor.model, {})[tensor.name] = number
     for model, names in models.items():
         models[model] = {
             name if (plain := _INNER_WRAPPERS.sub("", name)) in names else plain: number

@@ -49,7 +49,9 @@ def _start_of(restart: History, candidates: list[History]) -> int | None:
 
 
 def _step_with(opening: Window, weights: dict[TensorName, int], window: Window, history: History) -> int | None:
-    rows = np.array([weights.get(history.tensors.names.get(each), -1) for each in range(len(history.tensors))], int)
+    rows = np.full(len(history.tensors), -1)
+    for number, name in history.tensors.names.items():
+        rows[number] = weights.get(name, -1)
     window = window[rows[window.tensor] >= 0]
     wanted = opening[rows[window.tensor]]
     distance = np.zeros(len(window))

@@ -24,6 +24,12 @@ def owner_of(tensor: TensorName) -> Owner:
     return tensor.model, (tensor.module or "") if is_weight else tensor.name.rpartition(":")[0]
 
 
+def _name_in_dump(node: Node, tensor: TensorName, call: int) -> str:
+    """msprobe has an entry for each of a module's calls and directions."""
+    direction = {"weight_grad": "parameters_grad", "output_grad": "backward"}.get(tensor.role, "forward")
+    return f"{node.entry}.{direction}.{call}" if node.entry else node.name
+
+
 @lru_cache(maxsize=2)
 def _nodes(run: Run, rank: int) -> dict[Owner, Node]:
     return {(node.model, node.name): node for node in read_graph(run, rank)}
@@ -44,6 +50,7 @@ class Surroundings:
     def place(self, row: int) -> Place:
         """A weight's is that of the forward pass that used it."""
         name, node, step = self.names[row], self.node(row), int(self.rows.a.step[row])
+        call = int(self.rows.a.call[row])
         is_named = node is not None and isinstance(self.lane.a.run, ForeignRun) and name.role != "weight"
         return Place(
             step,
@@ -52,9 +59,9 @@ class Surroundings:
             name.model,
             name.module,
             name.name,
-            int(self.rows.a.call[row]),
-            node and node.op,
-            node.name if node and is_named else None,
+            call,
+            node.op if node else None,
+            _name_in_dump(node, name, call) if node and is_named else None,
         )
 
     def own_inputs(self, row: int) -> list[int]:

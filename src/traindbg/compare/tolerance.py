@@ -66,5 +66,6 @@ def drifted(precisions: NDArray[Any], is_gradient: NDArray[np.bool_]) -> NDArray
 def _bounds(
     table: NDArray[np.float64], precisions: NDArray[Any], is_gradient: NDArray[np.bool_]
 ) -> NDArray[np.float64]:
-    both: NDArray[np.float64] = np.minimum(np.concatenate([table, _GRADIENT_SLACK * table]), 0.5)
-    return both.take(precisions + len(table) * is_gradient)
+    both = np.minimum(np.concatenate([table, _GRADIENT_SLACK * table]), 0.5)
+    bounds: NDArray[np.float64] = both.take(precisions + len(table) * is_gradient)
+    return bounds
