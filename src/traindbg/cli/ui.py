@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import sys
 from pathlib import Path
 
@@ -40,5 +41,6 @@ def ui(args: argparse.Namespace) -> int:
     else:
         print(site.url)
     sys.stdout.flush()
+    gc.freeze()  # Else a large answer has the collector walk all that was imported, again and again.
     site.serve()
     return 0

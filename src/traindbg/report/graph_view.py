@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from traindbg.records import Source
+from traindbg.store.documents import to_document
 from traindbg.store.graph import read_graph
 from traindbg.store.reader import Run
 
@@ -30,6 +31,6 @@ def graph_document(run: Run, rank: int) -> dict[str, Any]:
             )
             for node in nodes
         ],
-        "sources": [source for _, source in sources.values()],
+        "sources": [to_document(source) for _, source in sources.values()],
         "skipped": list(run.damaged.values()),
     }

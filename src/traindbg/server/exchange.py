@@ -32,5 +32,10 @@ OpenRun = Annotated[Run, Depends(_run)]
 
 def answer(document: object, status: int = 200) -> Response:
     """Strict JSON, as the commands print it."""
-    content = json.dumps(to_document(document), allow_nan=False, separators=(",", ":"))
+    return plain_answer(to_document(document), status)
+
+
+def plain_answer(document: object, status: int = 200) -> Response:
+    """Quicker, for a large document that is plain JSON data already."""
+    content = json.dumps(document, allow_nan=False, separators=(",", ":"))
     return Response(content, status, {"Cache-Control": "no-store"}, "application/json")

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from traindbg.report.series.charts import Charts
 
 router = APIRouter()
-_READING_SECONDS = 0.3
+_READING_SECONDS = 0.25
 Step = Annotated[int | None, Query(ge=0, le=1 << 53)]
 
 

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Response
 
 from traindbg.report.graph_view import graph_document
 from traindbg.report.overview import overview_document
-from traindbg.server.exchange import OpenRun, answer
+from traindbg.server.exchange import OpenRun, answer, plain_answer
 
 router = APIRouter()
 
@@ -18,4 +18,4 @@ def overview(run: OpenRun) -> Response:
 
 @router.get("/graph")
 def graph(run: OpenRun, rank: int = 0) -> Response:
-    return answer(graph_document(run, rank))
+    return plain_answer(graph_document(run, rank))
