@@ -388,6 +388,7 @@ def spawn_index(target: object, arguments: tuple[Any, ...]) -> int | None:
 # Ranks
 
 # `init_process_group` and `destroy_process_group` both call this function of their module.
+DISTRIBUTED_MODULES = ("torch.distributed", "torch._ops.c10d", "torch._ops._c10d", "torch._ops.fsdp")
 SET_DEFAULT_GROUP = "_update_default_pg"
 _AVERAGING_HOOKS = ("default_hooks", "powerSGD_hook", "mixed_precision_hooks", "optimizer_overlap_hooks")
 

@@ -14,11 +14,11 @@ from torch.compiler import is_dynamo_compiling
 
 from traindbg import torch_internals as internals
 from traindbg.capture.context import TAPE, Context
+from traindbg.op_names import node_op_name
 from traindbg.patching import patch
 from traindbg.replay.ambient import Randomness
 from traindbg.replay.calls import Call
 from traindbg.replay.frames import place_of
-from traindbg.replay.op_names import node_op_name
 
 
 class OpaqueCalls:

@@ -20,11 +20,11 @@ from traindbg.capture.by_hand import HandUpdates
 from traindbg.capture.context import GATE, TAPE, Context
 from traindbg.capture.judge import Judge
 from traindbg.capture.probes.probes import Probes
+from traindbg.op_names import op_name
 from traindbg.patching import patch
 from traindbg.replay.ambient import Randomness
 from traindbg.replay.calls import Call, Operand, Result
 from traindbg.replay.frames import place_of
-from traindbg.replay.op_names import op_name
 from traindbg.replay.trees import tensors_in
 
 _LARGEST_COPY_BYTES = 64 << 20  # Of a tensor that is about to be changed in place.

@@ -16,11 +16,11 @@ from torch.autograd.graph import Node
 
 from traindbg import torch_internals as internals
 from traindbg.kernels.table import measure
+from traindbg.op_names import node_op_name, op_name
 from traindbg.records import Stats
 from traindbg.replay.calls import Call
 from traindbg.replay.events import Event, Evidence, Given, Original, Where, attribute, non_finite, read_from
 from traindbg.replay.frames import Place, place_of, user_frame
-from traindbg.replay.op_names import node_op_name, op_name
 from traindbg.replay.sandbox import Sandbox
 from traindbg.replay.trees import swap_leaves, tensors_in
 

@@ -26,10 +26,10 @@ from traindbg import torch_internals as internals
 from traindbg.capture.context import Context
 from traindbg.capture.dumps.copies import snapshot
 from traindbg.capture.module_calls import MAX_TENSORS_PER_CALL
+from traindbg.op_names import node_op_name, op_name
 from traindbg.patching import patch
 from traindbg.records import Phase, Role, TensorName
 from traindbg.replay.frames import Place, place_of
-from traindbg.replay.op_names import node_op_name, op_name
 from traindbg.replay.trees import tensors_in
 
 OPS = "the watching of ops"
@@ -38,7 +38,6 @@ _HAVE_FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.Transf
 _IN_PLACE = re.compile(r"[^_].*_|_foreach.*_|__(setitem|i(add|sub|mul|truediv|div|floordiv|pow|mod|and|or|xor))__")
 _NO_OPS = re.compile(r"__(get|set|deepcopy|reduce_ex|setstate)__|grad|backward|requires_grad_|resize.*|.*empty.*")
 # The buffers that these work on may be unfilled, or still on their way.
-_DISTRIBUTED_MODULES = ("torch.distributed", "torch._ops.c10d", "torch._ops._c10d", "torch._ops.fsdp")
 _DISTRIBUTED_FILES = os.path.join(os.path.dirname(torch.__file__), "distributed", "")
 
 Owner = tuple[str | None, str | None]  # A model, and a module of it.
@@ -233,7 +232,7 @@ class OpMode(TorchFunctionMode):
 
 
 def _is_distributed(function: object) -> bool:
-    return str(getattr(function, "__module__", "")).startswith(_DISTRIBUTED_MODULES)
+    return str(getattr(function, "__module__", "")).startswith(internals.DISTRIBUTED_MODULES)
 
 
 @lru_cache(maxsize=4096)

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
+from traindbg.op_names import node_op_name
 from traindbg.replay.calls import Call
-from traindbg.replay.op_names import node_op_name
 
 _MAX_NODES = 48  # The loss is near the root.
 _MAX_NAMES = 4

@@ -12,10 +12,10 @@ from torch.autograd.graph import Node
 from traindbg import torch_internals as internals
 from traindbg.capture.models import Member
 from traindbg.conditions.diagnoses import facts
+from traindbg.op_names import node_op_name
 from traindbg.records import Fact
 from traindbg.replay.calls import Call, Operand, Result
 from traindbg.replay.frames import source_of
-from traindbg.replay.op_names import node_op_name
 
 MAX_NODES = 200_000
 _RESHAPES = frozenset(

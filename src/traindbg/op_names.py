@@ -1,4 +1,4 @@
-"""Op names as the contract spells them: lower case, with no namespace, underscores or `Backward0`."""
+"""Op names as findings spell them: lower case, with no namespace, underscores or `Backward0`."""
 
 from __future__ import annotations
 
