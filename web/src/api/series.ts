@@ -78,3 +78,6 @@ function decode(base64: string): Uint8Array<ArrayBuffer> {
   for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
   return bytes;
 }
+
+/** Another tool's dump may lack a statistic altogether. */
+export const isMeasured = (row: Row): boolean => row.low.some(Number.isFinite) || row.marks.some(Boolean);

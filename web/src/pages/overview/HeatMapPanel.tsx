@@ -1,5 +1,5 @@
 import { useMemo } from "preact/hooks";
-import { heatMap, type HeatMapDocument, type Measure, type Row, rowsOf, untilRead } from "../../api/series";
+import { heatMap, type HeatMapDocument, isMeasured, type Measure, type Row, rowsOf, untilRead } from "../../api/series";
 import { snapshot } from "../../api/snapshot";
 import { useApi } from "../../api/useApi";
 import { Legend } from "../../charts/Legend";
@@ -87,7 +87,11 @@ interface PictureProps extends RunView {
 }
 
 function Picture({ grid, stale, colouring, filter, link }: PictureProps) {
-  const all = useMemo(() => rowsOf(grid), [grid]);
+  const all = useMemo(() => {
+    const measured = rowsOf(grid).filter(isMeasured);
+    // A lower bound that dips tells nothing.
+    return grid.is_bound ? measured.map((row) => ({ ...row, low: row.high })) : measured;
+  }, [grid]);
   const wanted = filter.trim().toLowerCase();
   const rows = useMemo(
     () => all.filter(({ model, name }) => `${model}/${shownName(model, name)}`.toLowerCase().includes(wanted)),
@@ -110,7 +114,7 @@ function Picture({ grid, stale, colouring, filter, link }: PictureProps) {
     return (
       <>
         {skipped}
-        <Empty title="Nothing of this kind was recorded in these steps" />
+        <Empty title="This was not measured in these steps">Another measure may have been.</Empty>
       </>
     );
   }

@@ -1,5 +1,5 @@
 import { useMemo } from "preact/hooks";
-import { type GridDocument, history, rowsOf, untilRead } from "../../api/series";
+import { type GridDocument, history, isMeasured, rowsOf, untilRead } from "../../api/series";
 import { useApi } from "../../api/useApi";
 import { LineChart } from "../../charts/LineChart";
 import { chosenSteps, zoomTo } from "../../charts/steps";
@@ -43,9 +43,12 @@ export function History({ run, rank, overview, model, name, step, compact }: Pro
 function Charts({ grid, step, compact }: { grid: GridDocument; step: number; compact: boolean }) {
   const charts = useMemo(() => {
     const rows = rowsOf(grid);
-    return CHARTS.map((chart) => ({ ...chart, rows: rows.filter(({ name }) => chart.statistics.includes(name)) }));
+    return CHARTS.map((chart) => ({
+      ...chart,
+      rows: rows.filter(({ name }) => chart.statistics.includes(name)),
+    })).filter((chart) => chart.rows.some(isMeasured));
   }, [grid]);
-  if (!grid.steps.length) return <Empty title="No statistics of it in these steps" />;
+  if (!charts.length) return <Empty title="No statistics of it in these steps" />;
   return (
     <div class={compact ? "history history-compact" : "history"}>
       {charts.map(({ title, rows, format }) => (
