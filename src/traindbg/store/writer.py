@@ -7,27 +7,20 @@ from __future__ import annotations
 
 import os
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import groupby
-from operator import methodcaller
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
 
 from traindbg.endpoints.endpoint import Endpoint
 from traindbg.endpoints.registry import Endpoints
 from traindbg.records import Finding, Gap, RowLabel, Rows, RunState
-from traindbg.store.documents import to_document
+from traindbg.store.audience import Audience, Listener
 from traindbg.store.files import reason_of, write_json
-from traindbg.store.liveness import LifeLock
 from traindbg.store.op_rows import OpRows
-from traindbg.store.part import FINDINGS_FILE, STATUS_FILE, PartStatus, create_part
-from traindbg.store.quiet_arrow import import_arrow
-
-if TYPE_CHECKING:
-    from traindbg.store.tables import PartTables
+from traindbg.store.part import create_part
+from traindbg.store.part_files import PartFiles
 
 FLUSH_SECONDS = 1.2  # With `Sheet`'s half second, a killed job loses under two.
 CLOSE_SECONDS = 15.0
@@ -46,22 +39,6 @@ def _note_fork() -> None:
 os.register_at_fork(after_in_child=_note_fork)
 
 
-class Listener(Protocol):
-    """Judges rows on the writer's thread. It must leave them as they are, and import nothing there."""
-
-    def feed(self, rows: list[Rows]) -> None:
-        """The next rows, in order. Consecutive ones with equal labels share one list of them."""
-
-    def restart(self) -> None:
-        """All that was fed so far has become a part of step 0."""
-
-    def finish(self) -> None:
-        """No more rows will come. Findings that are added now are still written."""
-
-
-_Listeners = dict[int, tuple[Listener, str]]  # Each with the part that it stands for.
-
-
 class RunWriter:
     """Writes one rank's part of a run, on one background thread."""
 
@@ -76,35 +53,29 @@ class RunWriter:
         self._step = 0  # The one in progress.
         self._labels: list[RowLabel] = []
         self._findings: dict[str, Finding] = {}
-        self._findings_on_disk: list[Finding] = []
         self._gaps: dict[tuple[str, str], Gap] = {}
         self._queue: Endpoint[Rows | OpRows | None] = self.endpoints.open("stats")
         self._documents: dict[str, tuple[Callable[[], object], str]] = {}
         self._chores: dict[Callable[[], object], str] = {}
-        self._listeners: _Listeners = {}
-        self._prompt_listeners: _Listeners = {}
+        self._audience, self._prompt_audience = Audience(self.add_gap), Audience(self.add_gap)
         self._thread: threading.Thread | None = None
-        self._tables: PartTables | None = None
         self._flushes: list[threading.Event] = []
         self._closed = False
         self._writes_rows = True
         self._part = folder / f"rank{rank}"  # Stands in if no part can be made, so that paths can still be formed.
-        self._lock: LifeLock | None = None
-        self._status: PartStatus | None = None
+        self._files: PartFiles | None = None
         if rank is not None:
             self.claim_rank(rank)
 
     def claim_rank(self, rank: int) -> None:
         """Make this process's part, unless it has one."""
-        if self._status is not None:
+        if self._files is not None:
             return
         self.rank = rank
         with self._failure_as_gap():
             self.folder = self.folder.absolute()  # The job may change its directory.
             self._part, attempt = create_part(self.folder, rank)
-            self._lock = LifeLock(self._part)
-            now, host = time.time(), os.uname().nodename
-            self._status = PartStatus(rank, attempt, "running", 0, host, os.getpid(), now, now, self._lock.kernel)
+            self._files = PartFiles(self._part, rank, attempt)
             self._publish("running", 0)
 
     def ensure_part(self, *, trains: bool) -> bool:
@@ -113,7 +84,7 @@ class RunWriter:
 
     @property
     def is_on_disk(self) -> bool:
-        return self._status is not None
+        return self._files is not None
 
     @property
     def part(self) -> Path:
@@ -145,18 +116,18 @@ class RunWriter:
 
         `at_once` calls it on the job's own thread instead, with the job's own rows, of which none are dropped.
         """
-        (self._prompt_listeners if at_once else self._listeners)[id(listener)] = listener, part
+        (self._prompt_audience if at_once else self._audience).add(listener, part)
 
     def add_rows(self, rows: Rows) -> None:
         """Queue `rows`, which the caller must not change afterwards."""
         try:
-            is_wanted = self._listeners or (self._writes_rows and (rows.labels or rows.scalars or rows.facts))
+            is_wanted = self._audience.listeners or (self._writes_rows and (rows.labels or rows.scalars or rows.facts))
             if is_wanted and self._is_open():
                 self._queue_rows(rows)
         except Exception as error:
             self._stop_writing_rows(error)
-        if self._prompt_listeners and self._is_open():
-            self._tell(self._prompt_listeners, methodcaller("feed", [rows]), rows.step)
+        if self._prompt_audience.listeners and self._is_open():
+            self._prompt_audience.feed([rows])
         self._step = rows.step + rows.ends_step
         if rows.ends_step and self._step > self.steps:
             self.steps = self._step
@@ -193,7 +164,7 @@ class RunWriter:
             return
         self.steps = self._step = 0
         self._queue.put(_FOLD, force=True)
-        self._tell(self._prompt_listeners, methodcaller("restart"), 0)
+        self._prompt_audience.restart()
         for finding in self.findings:
             folded = replace(finding, step=0, last_step=finding.last_step and 0)
             if self._findings.get(finding.key) is finding:  # A listener may have withdrawn it since.
@@ -221,7 +192,7 @@ class RunWriter:
         """Write what is left and the final state, waiting at most `CLOSE_SECONDS`."""
         if not self._is_open():
             return
-        self._tell(self._prompt_listeners, methodcaller("finish"), self._step)
+        self._prompt_audience.finish(self._step)
         self._state = state
         self._closed = True
         self._queue.wake()
@@ -254,11 +225,8 @@ class RunWriter:
             self.add_gap(Gap("statistics", rows.step, "The disk fell behind, so some steps' rows were dropped"))
 
     def _open_tables(self) -> None:
-        if self._status is not None:
-            import_arrow()
-            from traindbg.store.tables import PartTables
-
-            self._tables = PartTables(self._part, self.rank, self._status.attempt)
+        if self._files is not None:
+            self._files.open_tables()
 
     def _start_thread(self) -> None:
         thread = threading.Thread(target=self._write_until_closed, name="traindbg-writer", daemon=True)
@@ -277,16 +245,17 @@ class RunWriter:
             for written in flushes:
                 written.set()
         self._pass_on(self._queue.take_all())
-        self._tell(self._listeners, methodcaller("finish"), self._step)
+        self._audience.finish(self._step)
         self._publish(self._state, self.steps)  # Before compacting, which the job may not wait for.
-        if self._tables is not None:
+        if self._files is None:
+            return
+        if (tables := self._files.tables) is not None:
             with self._failure_as_gap():
                 if self._writes_rows:
-                    self._tables.compact()
-            self._tables.close()
+                    tables.compact()
+            tables.close()
             self._publish(self._state, self.steps)
-        if self._lock is not None:
-            self._lock.release()
+        self._files.lock.release()
 
     def _do_chores(self) -> None:
         for chore, part in list(self._chores.items()):
@@ -297,55 +266,35 @@ class RunWriter:
                 self.add_gap(Gap(part, self._step, f"Turned off after {reason_of(error)}"))
 
     def _pass_on(self, queued: list[Rows | OpRows | None]) -> None:
+        tables = None if self._files is None else self._files.tables
         for is_fold, group in groupby(queued, lambda item: item is _FOLD):
             items = list(group)
             rows = [item for item in items if isinstance(item, Rows)]
             step = 0 if is_fold else rows[0].step if rows else self._step
             try:
-                if self._tables is not None and self._writes_rows:
+                if tables is not None and self._writes_rows:
                     if is_fold:
-                        self._tables.fold_into_step_zero()
+                        tables.fold_into_step_zero()
                     else:
-                        self._tables.append(rows)
+                        tables.append(rows)
                     for ops in (item for item in items if isinstance(item, OpRows)):
-                        self._tables.append_ops(ops)
+                        tables.append_ops(ops)
             except Exception as error:
                 self._stop_writing_rows(error, step)
-            if is_fold or rows:
-                self._tell(self._listeners, methodcaller("restart") if is_fold else methodcaller("feed", rows), step)
-
-    def _tell(self, listeners: _Listeners, tell: Callable[[Listener], object], step: int) -> None:
-        for listener, part in list(listeners.values()):
-            try:
-                tell(listener)
-            except Exception as error:
-                del listeners[id(listener)]
-                self.add_gap(Gap(part, step, f"Turned off after {type(error).__name__}: {error}"))
+            if is_fold:
+                self._audience.restart()
+            elif rows:
+                self._audience.feed(rows)
 
     def _publish(self, state: RunState, steps: int) -> None:
         """Write the findings and `part.json`. They are small, so they are still tried when rows no longer fit."""
-        if self._status is None:
+        if self._files is None:
             return
         self._write_documents()
         with self._failure_as_gap():
-            findings = self.findings
-            if findings != self._findings_on_disk:
-                write_json(self._part / FINDINGS_FILE, to_document(findings))
-                self._findings_on_disk = findings
+            self._files.write_findings(self.findings)
         with self._failure_as_gap():
-            status = replace(
-                self._status,
-                state=state,
-                steps=steps,
-                updated=time.time(),
-                findings=len(self._findings_on_disk),
-                gaps=self.gaps,
-                tables={} if self._tables is None else self._tables.segments,
-                endpoints=self.endpoints.describe(),
-            )
-            write_json(self._part / STATUS_FILE, to_document(status))
-            if self._tables is not None:
-                self._tables.delete_replaced()
+            self._files.commit(state, steps, self.gaps, self.endpoints.describe())
 
     def _write_documents(self) -> None:
         for file in list(self._documents):

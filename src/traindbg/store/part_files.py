@@ -1,0 +1,58 @@
+"""The files of the part that this process writes. Failures are raised, for the writer to turn into gaps."""
+
+from __future__ import annotations
+
+import os
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from traindbg.endpoints.registry import EndpointState
+from traindbg.records import Finding, Gap, RunState
+from traindbg.store.documents import to_document
+from traindbg.store.files import write_json
+from traindbg.store.liveness import LifeLock
+from traindbg.store.part import FINDINGS_FILE, STATUS_FILE, PartStatus
+from traindbg.store.quiet_arrow import import_arrow
+
+if TYPE_CHECKING:
+    from traindbg.store.tables import PartTables
+
+
+class PartFiles:
+    def __init__(self, part: Path, rank: int, attempt: int) -> None:
+        self.lock = LifeLock(part)
+        self.tables: PartTables | None = None
+        self._part = part
+        self._findings: list[Finding] = []  # As they are on disk.
+        now, host = time.time(), os.uname().nodename
+        self._status = PartStatus(rank, attempt, "running", 0, host, os.getpid(), now, now, self.lock.kernel)
+
+    def open_tables(self) -> None:
+        """Loads NumPy and PyArrow."""
+        import_arrow()
+        from traindbg.store.tables import PartTables
+
+        self.tables = PartTables(self._part, self._status.rank, self._status.attempt)
+
+    def write_findings(self, findings: list[Finding]) -> None:
+        if findings != self._findings:
+            write_json(self._part / FINDINGS_FILE, to_document(findings))
+            self._findings = findings
+
+    def commit(self, state: RunState, steps: int, gaps: list[Gap], endpoints: list[EndpointState]) -> None:
+        """Replaces `part.json`, which shows readers the rows that were appended."""
+        status = replace(
+            self._status,
+            state=state,
+            steps=steps,
+            updated=time.time(),
+            findings=len(self._findings),
+            gaps=gaps,
+            tables={} if self.tables is None else self.tables.segments,
+            endpoints=endpoints,
+        )
+        write_json(self._part / STATUS_FILE, to_document(status))
+        if self.tables is not None:
+            self.tables.delete_replaced()
