@@ -4,6 +4,7 @@ import { snapshot } from "./api/snapshot";
 import { token } from "./api/token";
 import { Empty, Failure } from "./components/Status";
 import { TopBar } from "./components/TopBar";
+import { ComparePage } from "./pages/compare/ComparePage";
 import { RunPage } from "./pages/run/RunPage";
 import { RunsPage } from "./pages/runs/RunsPage";
 import { href, useRoute } from "./routing";
@@ -12,6 +13,7 @@ import { href, useRoute } from "./routing";
 const PAGES = new Map<string, ComponentType>([
   ["runs", RunsPage],
   ["run", RunPage],
+  ["compare", ComparePage],
 ]);
 
 export function App() {

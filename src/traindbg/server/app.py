@@ -19,10 +19,10 @@ from traindbg.errors import TraindbgError
 from traindbg.server.exchange import answer
 from traindbg.server.guard import HostGuard, TokenGuard
 from traindbg.server.root import OutsideRoot, Root
-from traindbg.server.routes import charts, run, runs, tensors
+from traindbg.server.routes import charts, compare, live, run, runs, tensors, watches
 from traindbg.server.saved_page import STATIC
 
-_GROUPS = (runs, run, charts, tensors)
+_GROUPS = (runs, run, charts, tensors, watches, live, compare)
 
 
 def create_app(root: Root, token: str, allowed_hosts: Collection[str] = (), base_path: str = "") -> ASGIApp:

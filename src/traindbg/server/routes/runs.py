@@ -1,23 +1,79 @@
-"""The runs under the root."""
+"""The runs under the root: their table, lineage and labels."""
 
 from __future__ import annotations
 
-from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Annotated
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Depends, Query, Response
 
-from traindbg.errors import TraindbgError
-from traindbg.formats.opening import is_run
+from traindbg.lineage.columns import all_columns, differing_columns
+from traindbg.lineage.details import with_details
+from traindbg.lineage.entries import Entry
+from traindbg.lineage.fields import is_result, is_setting
+from traindbg.lineage.labels import change_labels
+from traindbg.lineage.listing import list_runs, run_named
+from traindbg.lineage.query import select
 from traindbg.server.exchange import ServedRoot, answer
 
 router = APIRouter()
+Texts = Annotated[tuple[str, ...], Query()]
+
+
+def _entries(root: ServedRoot) -> list[Entry]:
+    return list_runs(root.path, links_may_leave=False)
+
+
+Entries = Annotated[list[Entry], Depends(_entries)]
+
+
+@dataclass
+class LabelChange:
+    add: list[str] = field(default_factory=list)
+    remove: list[str] = field(default_factory=list)
+    remark: str | None = None
 
 
 @router.get("/runs")
-def runs(root: ServedRoot) -> Response:
-    listed = []
-    for folder in [root.path] if is_run(root.path) else filter(is_run, sorted(root.path.iterdir())):
-        with suppress(TraindbgError):
-            name = str(folder.relative_to(root.path))
-            listed.append({"path": name, "state": root.open(name).state})
-    return answer({"runs": listed})
+def runs(
+    entries: Entries, where: Texts = (), sort: Texts = (), limit: int | None = None, offset: int | None = None
+) -> Response:
+    """As `traindbg runs --json`, and as a table. The columns are those of all pages."""
+    page, chosen = select(entries, where, sort, limit, offset), select(entries, where, sort)
+    columns = {"differing": differing_columns(chosen.rows, chosen.named), "columns": all_columns(chosen.rows)}
+    return answer(page.document() | columns | {"rows": page.rows, "total": len(entries)})
+
+
+@router.get("/runs/plot")
+def plot(entries: Entries, where: Texts = (), brush: Texts = ()) -> Response:
+    """The runs that pass `where`, and which of them pass `brush` too."""
+    rows = select(entries, where).rows
+    fields = differing_columns(rows)
+    settings, results = list(filter(is_setting, fields)), list(filter(is_result, fields))
+    return answer(
+        {
+            "settings": settings,
+            "results": results,
+            "rows": [{name: row.get(name) for name in ("path", *settings, *results)} for row in rows],
+            "brushed": [row["path"] for row in select(entries, [*where, *brush]).rows],
+        }
+    )
+
+
+@router.get("/runs/importance")
+def what_matters(entries: Entries, metric: str, where: Texts = ()) -> Response:
+    from traindbg.lineage.importance import importance  # Loads NumPy.
+
+    chosen = select(entries, where)
+    return answer(importance(chosen.rows, metric, chosen.known))
+
+
+@router.get("/lineage")
+def lineage(root: ServedRoot, entries: Entries, run: str) -> Response:
+    root.folder(run)
+    return answer(with_details(root.path, run_named(root.path, entries, run)))
+
+
+@router.post("/labels")
+def labels(root: ServedRoot, run: str, change: LabelChange) -> Response:
+    return answer(change_labels(root.folder(run), add=change.add, remove=change.remove, remark=change.remark))

@@ -1,8 +1,11 @@
 import type { ComponentType } from "preact";
 import type { Overview } from "../../api/run";
 import { GraphTab } from "../graph/GraphTab";
+import { LineageTab } from "../lineage/LineageTab";
+import { LiveTab } from "../live/LiveTab";
 import { OverviewTab } from "../overview/OverviewTab";
 import { TensorsTab } from "../tensors/TensorsTab";
+import { WatchesTab } from "../watches/WatchesTab";
 import type { RunView } from "./links";
 
 export interface Tab {
@@ -20,4 +23,7 @@ export const TABS: Tab[] = [
   { id: "overview", label: "Overview", View: OverviewTab, saved: true },
   { id: "graph", label: "Graph", View: GraphTab, saved: true },
   { id: "tensors", label: "Tensors", View: TensorsTab },
+  { id: "watches", label: "Watchpoints", View: WatchesTab },
+  { id: "lineage", label: "Lineage", View: LineageTab },
+  { id: "live", label: "Live", View: LiveTab, offered: ({ state }) => state === "running" },
 ];

@@ -1,49 +1,80 @@
-import type { Call } from "../../api/client";
-import type { RunState } from "../../api/run";
+import { useEffect, useState } from "preact/hooks";
+import { type Entry, listing, type Listing } from "../../api/runs";
 import { useApi } from "../../api/useApi";
-import { StateBadge } from "../../components/Badge";
 import { Card } from "../../components/Card";
+import { chosenPage, Pager } from "../../components/Pager";
 import { Await, Empty } from "../../components/Status";
 import { TopBar } from "../../components/TopBar";
-import { go } from "../../routing";
+import { counted, formatCount } from "../../format";
+import { go, href, useRoute } from "../../routing";
 import { runHref } from "../run/links";
+import { chosenFields, FieldPicker } from "./FieldPicker";
+import { byWorth } from "./fields";
+import { Filters } from "./Filters";
+import { LabelsDialog } from "./LabelsDialog";
+import "./RunsPage.css";
+import { RunTable } from "./RunTable";
+import { Sweep } from "./Sweep";
 
-const listing: Call<{ runs: { path: string; state: RunState }[] }> = { route: "runs" };
+const PAGE_SIZE = 50;
+const REFRESH_MS = 5000;
+const ALWAYS_SHOWN = ["path", "state", "tags", "remark"];
 
 export function RunsPage() {
-  const loaded = useApi(listing);
-  // The served folder is itself a run.
-  if (loaded.data?.runs.length === 1 && loaded.data.runs[0]?.path === ".")
-    queueMicrotask(() => go(runHref("."), "replace"));
+  const { params } = useRoute();
+  const where = [...params.getAll("where"), ...params.getAll("brush")];
+  const call = listing({ where, sort: params.get("sort"), limit: PAGE_SIZE, offset: chosenPage(params) });
+  const loaded = useApi(call, { again: () => REFRESH_MS });
+  const [labelled, setLabelled] = useState<Entry>();
+  const [saves, setSaves] = useState(0);
+  const { data } = loaded;
+
+  const isOneRun = data?.total === 1 && data.runs[0]?.path === ".";
+  useEffect(() => void (isOneRun && go(runHref("."), "replace")), [isOneRun]);
+
+  const onSaved = () => {
+    loaded.reload();
+    setSaves(saves + 1);
+  };
+  const running = data?.runs.filter(({ state }) => state === "running").length;
   return (
     <>
       <TopBar title="Runs" />
-      <main class="page">
-        <Card title="Runs" flush>
-          <Await loaded={loaded}>
-            {({ runs }) =>
-              runs.length ? (
-                <table>
-                  <tbody>
-                    {runs.map(({ path, state }) => (
-                      <tr key={path}>
-                        <td>
-                          <a href={runHref(path)}>{path}</a>
-                        </td>
-                        <td>
-                          <StateBadge state={state} />
-                        </td>
-                      </tr>
-                    ))}
-                  </tbody>
-                </table>
-              ) : (
-                <Empty title="No runs here yet">Record one with `traindbg run train.py`.</Empty>
-              )
-            }
-          </Await>
-        </Card>
+      <main class="page stack">
+        {data?.total !== 0 && <Filters fields={data?.columns ?? []} />}
+        {data && data.total > 1 && <Sweep version={`${data.total} ${running} ${saves}`} />}
+        <Await loaded={loaded}>{(found) => <Runs found={found} onLabel={setLabelled} />}</Await>
+        {labelled && <LabelsDialog run={labelled} onSaved={onSaved} onClose={() => setLabelled(undefined)} />}
       </main>
     </>
+  );
+}
+
+function Runs({ found, onLabel }: { found: Listing; onLabel: (run: Entry) => void }) {
+  const { params } = useRoute();
+  const { count, total, rows } = found;
+  if (!total) return <Empty title="No runs here yet">Record one with `traindbg run train.py`.</Empty>;
+  const optional = (fields: string[]) => fields.filter((field) => !ALWAYS_SHOWN.includes(field));
+  const offered = optional([...new Set([...found.columns, ...found.differing])]);
+  const columns = chosenFields(params, "column", offered, byWorth(optional(found.differing), rows));
+  const [a, b] = params.getAll("pick");
+  const tools = (
+    <>
+      <Pager page={chosenPage(params)} size={PAGE_SIZE} total={count} />
+      {!b && total > 1 && <span class="soft small">Tick {a ? "one more run" : "two runs"} to compare</span>}
+      <button class={b && "primary"} disabled={!b} onClick={() => go(href("compare", { a, b }))}>
+        Compare
+      </button>
+      <FieldPicker label="Columns" param="column" fields={offered} chosen={columns} />
+    </>
+  );
+  return (
+    <Card title={`${count < total ? `${formatCount(count)} of ` : ""}${counted(total, "run")}`} tools={tools} flush>
+      {rows.length ? (
+        <RunTable listing={found} columns={columns} onLabel={onLabel} />
+      ) : (
+        <Empty title={count ? "This page is past the last run" : "No run passes these filters"} />
+      )}
+    </Card>
   );
 }

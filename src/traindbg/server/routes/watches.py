@@ -1,0 +1,39 @@
+"""The conditions, and watches held against a record."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
+
+from traindbg.conditions.catalogue import RECOMMENDED
+from traindbg.conditions.listing import form_document
+from traindbg.conditions.registry import all_conditions
+from traindbg.server.confined_runs import open_confined
+from traindbg.server.exchange import ServedRoot, answer
+from traindbg.session.orders import MAX_HITS_AT_ONCE
+
+router = APIRouter()
+
+
+@router.get("/conditions")
+def conditions() -> Response:
+    known, problems = all_conditions()
+    offered = [form_document(each) for each in known if any(map(each.is_available, each.backends))]
+    return answer({"conditions": offered, "recommended": RECOMMENDED, "problems": problems})
+
+
+@router.get("/check")
+def check(
+    root: ServedRoot,
+    run: str,
+    watch: str,
+    rank: int = 0,
+    step: int | None = None,
+    offset: Annotated[int, Query(ge=0)] = 0,
+    limit: Annotated[int, Query(ge=1, le=MAX_HITS_AT_ONCE)] = 100,
+) -> Response:
+    from traindbg.conditions.recheck import recheck
+    from traindbg.report.check_page import check_page
+
+    return answer(check_page(recheck(open_confined(root, run), [watch]), rank, step, offset, limit))

@@ -1,0 +1,179 @@
+import type { ComponentChildren } from "preact";
+import { useState } from "preact/hooks";
+import { giveOrder, type JobState, modules, type Order } from "../../api/live";
+import { useApi } from "../../api/useApi";
+import { useAttempt } from "../../api/useAttempt";
+import { Badge, type Tone } from "../../components/Badge";
+import { Dialog } from "../../components/Dialog";
+import { submitting } from "../../components/Form";
+import { Prose } from "../../components/Prose";
+import { Failure } from "../../components/Status";
+import { formatCount, formatNumber } from "../../format";
+import { setParams } from "../../routing";
+import type { RunView } from "../run/links";
+import "./ControlBar.css";
+import { type Followed, isListening } from "./useJob";
+
+const STATES: Record<JobState, [word: string, tone: Tone, sentence?: string]> = {
+  pending: ["starting", "plain", "The job has not called a model yet."],
+  running: ["running", "info"],
+  sending: ["running", "info", "The ranks are agreeing on a step."],
+  waiting: ["paused", "warning"],
+  ending: ["ending", "plain", "The job is writing its last records."],
+  mismatch: ["mismatch", "error", "The job runs another version of traindbg. Start `traindbg ui` from that one."],
+  finished: ["finished", "good", "The job has run to its end."],
+  halted: ["halted", "error", "The job was stopped by a fault, a watch or an order."],
+  failed: ["failed", "error", "The job ended with an error."],
+  killed: ["killed", "warning", "The job's process is gone. Its record goes as far as it had got."],
+};
+
+export function ControlBar({ followed, view }: { followed: Followed; view: RunView }) {
+  const { job, state, status, trouble, hasEnded } = followed;
+  const { attempt, error } = useAttempt();
+  const [word, tone, sentence] = state ? STATES[state] : (["connecting", "plain"] as const);
+  const metadata = isListening(followed) ? status?.metadata : undefined;
+  return (
+    <section class="card control" aria-label="Job control">
+      <div class="row">
+        <p class="row control-state" role="status">
+          <Badge tone={tone}>{word}</Badge>
+          {metadata && <b>{metadata.place ?? `at step ${formatCount(metadata.step)}`}</b>}
+          {sentence && (
+            <span>
+              <Prose text={sentence} />
+            </span>
+          )}
+          {hasEnded && <a href={view.link("overview")}>See what was found</a>}
+        </p>
+        {metadata?.loss != null && <span class="soft">loss {formatNumber(metadata.loss, 4)}</span>}
+        {metadata && metadata.ranks > view.overview.ranks.length && (
+          <RankPicker rank={job.rank} count={metadata.ranks} />
+        )}
+        {!hasEnded && <Orders followed={followed} give={(order) => attempt(() => giveOrder(job, order))} />}
+      </div>
+      {metadata?.cause && (
+        <p class={metadata.reason === "fault" ? "control-cause control-fault" : "control-cause"}>
+          <Prose text={metadata.cause} />{" "}
+          {metadata.reason === "fault" && (
+            <>
+              <a href={view.link("overview")}>See its source</a>. Continuing goes on with these values.
+            </>
+          )}
+        </p>
+      )}
+      {(trouble ?? error) && !hasEnded && <Failure message={(trouble ?? error)!} />}
+    </section>
+  );
+}
+
+function Orders({ followed, give }: { followed: Followed; give: (order: Order) => void }) {
+  const { job, status, trouble, pause } = followed;
+  const [count, setCount] = useState("1");
+  const [module, setModule] = useState("");
+  const [isEnding, setEnding] = useState(false);
+  const isReachable = isListening(followed) && !trouble;
+  const isPaused = isReachable && !!pause;
+  const known = useApi(isPaused ? modules(job) : null).data?.modules.filter(({ is_leaf }) => is_leaf) ?? [];
+  const hasModels = new Set(known.map(({ model }) => model)).size > 1;
+  const when = (isAllowed: boolean, order: Order) => (isAllowed ? () => give(order) : undefined);
+  const step = when(isPaused, { action: "step", count: Number(count) });
+  const until = when(isPaused && !!module.trim(), { action: "until", module: module.trim() });
+  return (
+    <div class="row control-orders">
+      <Button primary act={when(isReachable, { action: pause ? "continue" : "pause" })}>
+        {pause ? "Continue" : "Pause"}
+      </Button>
+      {isPaused && status?.metadata.can_skip && (
+        <Button act={() => give({ action: "skip" })} title="Drop this step's update, and go on">
+          Skip update
+        </Button>
+      )}
+      <form class="control-pair" onSubmit={submitting(() => step?.())}>
+        <button aria-disabled={!step} title="Run this many steps">
+          Step
+        </button>
+        <input
+          type="number"
+          aria-label="Number of steps"
+          min={1}
+          required
+          value={count}
+          onInput={(event) => setCount(event.currentTarget.value)}
+        />
+      </form>
+      <Button act={when(isPaused, { action: "next" })} title="Run through the next module">
+        Next module
+      </Button>
+      <form class="control-pair" onSubmit={submitting(() => until?.())}>
+        <button aria-disabled={!until} title="Run through this module">
+          Until
+        </button>
+        <input
+          aria-label="Module to run until"
+          placeholder="module"
+          list="job-modules"
+          spellcheck={false}
+          value={module}
+          onInput={(event) => setModule(event.currentTarget.value)}
+        />
+        <datalist id="job-modules">
+          {known.map(({ model, name }) => (
+            <option key={`${model}/${name}`} value={hasModels ? `${model}/${name}` : name || model} />
+          ))}
+        </datalist>
+      </form>
+      <Button act={isReachable ? () => setEnding(true) : undefined}>Terminate…</Button>
+      {isEnding && <Confirmation onClose={() => setEnding(false)} onConfirm={() => give({ action: "terminate" })} />}
+    </div>
+  );
+}
+
+/** Never `disabled`, which would take the keyboard's focus away while the job moves on. */
+function Button(props: { act?: () => void; primary?: boolean; title?: string; children: ComponentChildren }) {
+  return (
+    <button
+      class={props.primary ? "primary" : undefined}
+      aria-disabled={!props.act}
+      title={props.title}
+      onClick={props.act}
+    >
+      {props.children}
+    </button>
+  );
+}
+
+function Confirmation({ onClose, onConfirm }: { onClose: () => void; onConfirm: () => void }) {
+  return (
+    <Dialog title="Terminate the job?" onClose={onClose}>
+      <div class="stack">
+        <p>Every rank exits with status 3. What was trained since the job's last checkpoint is lost.</p>
+        <footer class="row">
+          <button onClick={onClose}>Keep it</button>
+          <button
+            class="control-danger"
+            onClick={() => {
+              onConfirm();
+              onClose();
+            }}
+          >
+            Terminate
+          </button>
+        </footer>
+      </div>
+    </Dialog>
+  );
+}
+
+/** For ranks that write to another machine's disk, which the top bar's picker can't know of. */
+function RankPicker({ rank, count }: { rank: number; count: number }) {
+  return (
+    <label>
+      Job's rank
+      <select value={rank} onChange={(event) => setParams({ rank: event.currentTarget.value }, "push")}>
+        {Array.from({ length: count }, (_, each) => (
+          <option key={each}>{each}</option>
+        ))}
+      </select>
+    </label>
+  );
+}

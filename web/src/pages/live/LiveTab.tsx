@@ -1,0 +1,85 @@
+import type { Endpoint, Metadata } from "../../api/live";
+import { Card } from "../../components/Card";
+import { Facts } from "../../components/Facts";
+import { Meter } from "../../components/Meter";
+import { Empty } from "../../components/Status";
+import { formatCount } from "../../format";
+import type { RunView } from "../run/links";
+import { formatBytes } from "../runs/fields";
+import { ControlBar } from "./ControlBar";
+import { EventLog } from "./EventLog";
+import { HeldTensors } from "./HeldTensors";
+import "./LiveTab.css";
+import { isListening, useJob } from "./useJob";
+
+export function LiveTab(view: RunView) {
+  const followed = useJob(view);
+  const { job, pause, events, missed } = followed;
+  const status = isListening(followed) ? followed.status : undefined;
+  return (
+    <div class="stack">
+      <ControlBar followed={followed} view={view} />
+      {status && pause && <HeldTensors key={pause} job={job} module={status.metadata.full_name} />}
+      {status && !pause && (
+        <div class="card">
+          <Empty title="Pause the job to look at its tensors">
+            Its <a href={view.link("overview")}>curves and heat map</a> follow it as it runs.
+          </Empty>
+        </div>
+      )}
+      <div class="live-cards">
+        {(status || events.length > 0) && <EventLog events={events} missed={missed} />}
+        {status && <Endpoints endpoints={status.endpoints} />}
+        {status && <About metadata={status.metadata} />}
+      </div>
+    </div>
+  );
+}
+
+function Endpoints({ endpoints }: { endpoints: Endpoint[] }) {
+  return (
+    <Card title="Endpoints" flush>
+      <table>
+        <thead>
+          <tr>
+            <th>Name</th>
+            <th>Fill</th>
+            <th class="number">Waits</th>
+            <th class="number">Drops</th>
+          </tr>
+        </thead>
+        <tbody>
+          {endpoints.map(({ name, policy, fill, depth, fill_bytes, byte_budget, waits, drops }) => (
+            <tr key={name}>
+              <td title={policy}>{name}</td>
+              <td class="clipped" title={`${formatBytes(fill_bytes)} of ${formatBytes(byte_budget)}`}>
+                <Meter share={Math.max(fill / depth, fill_bytes / byte_budget)} />
+                {formatCount(fill)} <span class="soft">of {formatCount(depth)}</span>
+              </td>
+              <td class="number">{formatCount(waits)}</td>
+              <td class="number">{formatCount(drops)}</td>
+            </tr>
+          ))}
+        </tbody>
+      </table>
+    </Card>
+  );
+}
+
+function About({ metadata }: { metadata: Metadata }) {
+  return (
+    <Card title="Job">
+      <Facts
+        facts={[
+          ["Step", formatCount(metadata.step)],
+          ["Module", metadata.full_name],
+          ["Rank", `${metadata.rank} of ${metadata.ranks}`],
+          ["Device", metadata.device_name],
+          ["Backend", metadata.backend],
+          ["Host", metadata.host],
+          ["Address", metadata.ip],
+        ]}
+      />
+    </Card>
+  );
+}

@@ -1,0 +1,51 @@
+import { useState } from "preact/hooks";
+import { send } from "../../api/client";
+import { type Entry, labels } from "../../api/runs";
+import { useAttempt } from "../../api/useAttempt";
+import { Dialog } from "../../components/Dialog";
+import { Form, TextField } from "../../components/Form";
+
+interface Props {
+  run: Entry;
+  onSaved: () => void;
+  onClose: () => void;
+}
+
+/** Only what was changed here is sent, so that a change made elsewhere meanwhile stays. */
+export function LabelsDialog({ run, onSaved, onClose }: Props) {
+  const [before] = useState(run);
+  const [typed, setTyped] = useState(run.tags.join(", "));
+  const [remark, setRemark] = useState(run.remark);
+  const { attempt, busy, error } = useAttempt();
+  const save = async () => {
+    const tags = typed.split(",").flatMap((tag) => tag.trim() || []);
+    await send("POST", labels(run.path), {
+      add: tags.filter((tag) => !before.tags.includes(tag)),
+      remove: before.tags.filter((tag) => !tags.some((kept) => kept.toLowerCase() === tag.toLowerCase())),
+      remark: remark === before.remark ? null : remark,
+    });
+    onSaved();
+    onClose();
+  };
+  const footer = (
+    <>
+      <button type="button" onClick={onClose}>
+        Cancel
+      </button>
+      <button class="primary" disabled={busy}>
+        Save
+      </button>
+    </>
+  );
+  return (
+    <Dialog title={`Labels of ${run.path}`} onClose={onClose}>
+      <Form label="Labels" onSubmit={() => attempt(save)} error={error} footer={footer}>
+        <TextField label="Tags" value={typed} onInput={setTyped} placeholder="best, long run" />
+        <label>
+          Remark
+          <textarea rows={3} value={remark} onInput={(event) => setRemark(event.currentTarget.value)} />
+        </label>
+      </Form>
+    </Dialog>
+  );
+}

@@ -1,0 +1,38 @@
+import type { ComponentChildren } from "preact";
+import type { Score } from "../../api/watches";
+import { Badge } from "../../components/Badge";
+import { counted, formatCount } from "../../format";
+
+interface Props {
+  text: string;
+  /** Shows its hits. */
+  href: string;
+  isChosen: boolean;
+  score?: Score;
+  /** Said in place of a score. */
+  remark?: string;
+  /** Its buttons. */
+  children: ComponentChildren;
+}
+
+export function WatchItem({ text, href, isChosen, score, remark, children }: Props) {
+  return (
+    <li class={isChosen ? "watch-item watch-chosen" : "watch-item"}>
+      <a class="mono" href={href} aria-current={isChosen}>
+        {text}
+      </a>
+      <div class="row small">
+        {score && (
+          <Badge tone={score.hits ? "warning" : "plain"}>{score.hits ? counted(score.hits, "hit") : "no hits"}</Badge>
+        )}
+        <span class="soft">{score ? stepsOf(score) : remark}</span>
+        {children}
+      </div>
+    </li>
+  );
+}
+
+function stepsOf({ first_step: first, last_step: last }: Score): string {
+  if (first === null || last === null) return "";
+  return first === last ? `step ${formatCount(first)}` : `steps ${formatCount(first)} to ${formatCount(last)}`;
+}
