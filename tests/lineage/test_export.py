@@ -69,4 +69,4 @@ def test_refusals(tmp_path, make_run, command, monkeypatch):
     assert "not an address" in command("export", run, "--mlflow", "sqlite:///x.db", status=2)
     assert "Cannot write" in command("export", run, "--tensorboard", run / "run.json", status=2)
     monkeypatch.setitem(sys.modules, "mlflow", None)
-    assert "traindbg[mlflow]" in command("export", run, "--mlflow", tmp_path / "mlruns", status=2)
+    assert "pip install mlflow-skinny" in command("export", run, "--mlflow", tmp_path / "mlruns", status=2)

@@ -98,7 +98,7 @@ def to_tensorboard(contents: Contents, logs: Path) -> Path:
 def to_mlflow(contents: Contents, store: Path, experiment: str) -> str:
     """Into a folder on this machine, whatever `MLFLOW_TRACKING_URI` says. Returns MLflow's id of the run."""
     with _environment(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_ALLOW_FILE_STORE="true"):
-        with _library("mlflow"):
+        with _library("mlflow-skinny"):
             from mlflow import MlflowClient
             from mlflow.entities import Metric, Param
             from mlflow.exceptions import MlflowException
@@ -166,11 +166,11 @@ def _as_code_block(finding: Finding) -> str:
 
 
 @contextmanager
-def _library(extra: str) -> Iterator[None]:
+def _library(package: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise TraindbgError(f"This export needs {error.name}: pip install 'traindbg[{extra}]'.") from error
+        raise TraindbgError(f"This export needs {error.name}: pip install {package}.") from error
 
 
 @contextmanager
