@@ -12,6 +12,7 @@ from traindbg import records
 from traindbg.analysis.choices import frame_text
 from traindbg.analysis.items import Node
 from traindbg.errors import TraindbgError
+from traindbg.spreadsheets import as_text
 from traindbg.store.files import reason_of, whole_file
 
 if TYPE_CHECKING:
@@ -77,12 +78,7 @@ def _write_csv(nodes: Sequence[Node], file: TextIO) -> None:
         lists = [[each.name for each in node.inputs], [each.name for each in node.outputs], map(frame_text, node.stack)]
         parent = node.parent.name if node.parent else None
         texts = [node.model, node.name, node.kind, node.op, node.phase, parent, *map("\n".join, lists)]
-        writer.writerow([node.rank, *(_as_text(text or "") for text in texts)])
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run it as a formula."""
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+        writer.writerow([node.rank, *(as_text(text or "") for text in texts)])
 
 
 def _write_dot(nodes: Sequence[Node], file: TextIO) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
+
+from traindbg.cli.arguments import add_live_rank, add_run
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -12,8 +13,8 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         help="open a console on a live job",
         description="Open a console on a live job. It takes the actions of `traindbg ctl`; `help` lists them.",
     )
-    parser.add_argument("run", metavar="RUN", type=Path, help="a run folder")
-    parser.add_argument("--rank", type=int, help="the rank to look at (default: the lowest on this machine)")
+    add_run(parser)
+    add_live_rank(parser)
     parser.set_defaults(handler=attach)
 
 

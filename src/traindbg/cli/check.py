@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 from functools import partial
-from pathlib import Path
 
+from traindbg.cli.arguments import add_json, add_run
 from traindbg.cli.output import print_json, print_lines, print_warnings
 
 
@@ -16,14 +16,14 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         description="Check watches against a recorded run. The job may still be running.",
         epilog="Exits 2 when a watch matches nothing, or the record lacks what it needs.",
     )
-    parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, or another tool's dump or summary")
+    add_run(parser, or_foreign=True)
     parser.add_argument(
         "--watch",
         action="append",
         required=True,
         help="'CONDITION [param=value ...] [on GLOB ...]', a diagnosis, or 'recommended'; repeatable",
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON document, with every hit")
+    add_json(parser, "print one JSON document, with every hit")
     parser.set_defaults(handler=check)
 
 

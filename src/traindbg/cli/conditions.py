@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from functools import partial
 
+from traindbg.cli.arguments import add_json
 from traindbg.cli.output import print_json, print_lines, print_warnings
 from traindbg.conditions.condition import CAPABILITY, OLD_CAPABILITY, Backend
 
@@ -21,7 +22,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     parser.add_argument("--backend", type=str.lower, choices=_BACKENDS, default="cpu", help="default: %(default)s")
     parser.add_argument("--capability", choices=_CAPABILITIES, default="1.1", help="1.0 lists the old ids instead")
     parser.add_argument("--step", type=int, default=0, metavar="N", help="only those that can still hit at this step")
-    parser.add_argument("--json", action="store_true", help="print the collections as one JSON document")
+    add_json(parser, "print the collections as one JSON document")
     parser.set_defaults(handler=conditions)
 
 

@@ -7,6 +7,7 @@ import sys
 from functools import partial
 from typing import TYPE_CHECKING
 
+from traindbg.cli.arguments import add_json
 from traindbg.cli.output import print_json, print_lines, print_warnings
 from traindbg.cli.setting_flags import add_file_flags, add_setting_flags, read_flags
 
@@ -46,7 +47,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 def _add_flags(parser: argparse.ArgumentParser) -> None:
     add_file_flags(parser)
     add_setting_flags(parser, shown=False)
-    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    add_json(parser)
 
 
 def config(args: argparse.Namespace) -> int:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 from functools import partial
-from pathlib import Path
 
+from traindbg.cli.arguments import add_json, add_live_rank, add_run
 from traindbg.cli.output import print_json, print_lines
 from traindbg.errors import TraindbgError
 
@@ -21,16 +21,16 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument("run", metavar="RUN", type=Path, help="a run folder")
+    add_run(parser)
     parser.add_argument("words", metavar="ACTION", nargs=argparse.REMAINDER, help="one of the actions below")
     _add_options(parser)
     parser.set_defaults(handler=partial(ctl, parser))
 
 
 def _add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--rank", type=int, help="the rank to look at (default: the lowest on this machine)")
+    add_live_rank(parser)
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="stop waiting, and exit 2; the order stands")
-    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    add_json(parser)
 
 
 def ctl(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:

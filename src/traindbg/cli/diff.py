@@ -6,6 +6,7 @@ import argparse
 from functools import partial
 from pathlib import Path
 
+from traindbg.cli.arguments import add_json
 from traindbg.cli.output import print_json, print_lines
 from traindbg.errors import TraindbgError
 
@@ -23,7 +24,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     parser.add_argument("--atol", type=float, help="an absolute tolerance, which is added to that")
     parser.add_argument("--exact", action="store_true", help="tolerate no difference at all")
     parser.add_argument("--dump-step", type=int, metavar="N", help="list the metrics of this step's dumps")
-    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    add_json(parser)
     parser.set_defaults(handler=diff)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from traindbg.cli.arguments import add_json, add_run
 from traindbg.cli.output import print_json, print_lines, print_skipped
 from traindbg.errors import TraindbgError
 
@@ -16,11 +17,11 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         description="Writes a run's scalars, parameters and findings to a folder on this machine.",
         allow_abbrev=False,
     )
-    parser.add_argument("run", metavar="RUN", type=Path, help="a run folder")
+    add_run(parser)
     parser.add_argument("--tensorboard", metavar="DIR", type=_folder, help="a log folder; the run gets one inside it")
     parser.add_argument("--mlflow", metavar="DIR", type=_folder, help="the folder of a file store, such as mlruns")
     parser.add_argument("--experiment", default="traindbg", metavar="NAME", help="MLflow's (default: %(default)s)")
-    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    add_json(parser)
     parser.set_defaults(handler=export)
 
 

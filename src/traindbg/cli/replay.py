@@ -6,6 +6,7 @@ import argparse
 from functools import partial
 from pathlib import Path
 
+from traindbg.cli.arguments import add_json, add_run
 from traindbg.cli.output import print_json, print_lines
 
 
@@ -15,12 +16,12 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         help="run a fault's op again, without the job's code",
         description="Run the guilty op again on its saved inputs. It needs neither the job's code nor its machine.",
     )
-    parser.add_argument("run", metavar="RUN", type=Path, help="a run folder")
+    add_run(parser)
     parser.add_argument("--float64", action="store_true", help="tell a precision fault from a domain fault")
     parser.add_argument("--script", type=Path, metavar="FILE", help="write a stand-alone script, and its tensors")
     parser.add_argument("--step", type=int, metavar="N", help="choose among several faults; default: the root cause")
     parser.add_argument("--rank", type=int, metavar="N", help="likewise")
-    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    add_json(parser)
     parser.set_defaults(handler=replay)
 
 

@@ -6,6 +6,7 @@ import argparse
 from functools import partial
 from pathlib import Path
 
+from traindbg.cli.arguments import add_json, add_run
 from traindbg.cli.output import print_json, print_lines, print_skipped
 from traindbg.errors import TraindbgError
 
@@ -16,8 +17,8 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         help="show what went wrong in a run",
         description="Show the findings of a run, likeliest root cause first. The job may still be running.",
     )
-    parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, or another tool's dump or summary")
-    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    add_run(parser, or_foreign=True)
+    add_json(parser)
     parser.add_argument("--fail-on", choices=["warning", "error"], help="exit 1 if a finding is at least this severe")
     parser.add_argument("--html", metavar="FILE", type=Path, help="also write the report as one self-contained page")
     parser.set_defaults(handler=report)

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from traindbg.cli.arguments import add_json
 from traindbg.cli.output import print_json, print_lines, print_warnings
 from traindbg.errors import TraindbgError
 
@@ -34,7 +35,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     view.add_argument("--show", metavar="PATH", help="one run's whole lineage")
     view.add_argument("--importance", metavar="METRIC", help="rank the settings by how much they matter for METRIC")
     form = parser.add_mutually_exclusive_group()
-    form.add_argument("--json", action="store_true", help="print one JSON document")
+    add_json(form)
     form.add_argument("--csv", action="store_true", help="print the table as CSV, with all columns")
     labels = parser.add_argument_group("labels, for the one run that ROOT or --show names")
     labels.add_argument("--tag", action="append", default=[], help="add a tag")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 from functools import partial
-from pathlib import Path
 
+from traindbg.cli.arguments import add_json, add_run
 from traindbg.cli.output import print_json, print_lines, print_skipped
 
 
@@ -16,9 +16,9 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         description="Query the views stats, scalars, facts and findings with DuckDB. The job may still be running.",
         epilog='"describe stats" lists the columns of a view.',
     )
-    parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, or another tool's dump or summary")
+    add_run(parser, or_foreign=True)
     parser.add_argument("query", metavar="QUERY", help='such as "select name, max(rms) from stats group by name"')
-    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    add_json(parser)
     parser.set_defaults(handler=sql)
 
 

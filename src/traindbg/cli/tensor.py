@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from traindbg.cli.arguments import add_json, add_run
 from traindbg.cli.output import print_json, print_lines, print_skipped, print_warnings
 from traindbg.errors import TraindbgError
 
@@ -24,7 +25,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         description="List the tensors that were dumped or saved at a fault, or look into one.",
         epilog="A slice that starts with a minus needs its brackets: --slice '[-1, :4]'.",
     )
-    parser.add_argument("run", metavar="RUN", type=Path, help="a run folder")
+    add_run(parser)
     parser.add_argument("name", metavar="NAME", nargs="?", help="a tensor; a module or a glob lists those that match")
     parser.add_argument("--step", type=int, metavar="N", help="default: the last that has the tensor")
     parser.add_argument("--rank", type=int, metavar="N", help="default: the first")
@@ -36,7 +37,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     )
     parser.add_argument("--bins", type=int, metavar="N", help="of the histogram; default: 20")
     parser.add_argument("--save", type=Path, metavar="FILE.npy", help="write the tensor, or its slice")
-    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    add_json(parser)
     parser.set_defaults(handler=tensor)
 
 

@@ -13,12 +13,13 @@ from traindbg.conditions.from_dumps import DumpMeasurer
 from traindbg.conditions.hits import hit_documents
 from traindbg.conditions.judging import Coverage, Hits, Judge
 from traindbg.conditions.measurements import OPERATOR_OVERFLOW, RangeShare, measurement_for
-from traindbg.conditions.selection import ACTIVATION_FACT, Activations, unmatched
+from traindbg.conditions.selection import Activations, unmatched
 from traindbg.conditions.tally import Tally
 from traindbg.conditions.watches import Watch, parse_watches, tuning_of
 from traindbg.errors import TraindbgError
 from traindbg.near_names import either
 from traindbg.records import Finding
+from traindbg.store import fact_keys
 from traindbg.store.blocks import Block, Tensors
 from traindbg.store.reader import Part, Run
 from traindbg.store.recorded_blocks import RecordedBlocks
@@ -106,7 +107,7 @@ def _judge_part(
 ) -> list[Outcome]:
     blocks = RecordedBlocks(run, part, tensors)
     if any(watch.condition.target == "activation" for watch in watches):
-        activations.learn(blocks.facts(ACTIVATION_FACT))
+        activations.learn(blocks.facts(fact_keys.ACTIVATION))
     # A recommended watch that no chip of this run supports is passed over, as it is in a live job.
     usable = [each for each in watches if not each.is_recommended or _has_evidence(each, blocks)]
     judges = [Judge(watch, tensors, activations) for watch in usable]

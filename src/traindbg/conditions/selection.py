@@ -11,7 +11,6 @@ from traindbg.near_names import did_you_mean, near_names
 from traindbg.records import Fact, TensorName
 from traindbg.store import fact_keys
 
-ACTIVATION_FACT = fact_keys.ACTIVATION
 _ROLES = {"weight": ("weight",), "gradient": ("weight_grad", "output_grad"), "activation": ("output",)}
 
 
@@ -25,7 +24,7 @@ class Activations:
         return len(self._kinds)
 
     def learn(self, facts: Iterable[Fact]) -> None:
-        self._kinds.update({(fact.model, fact.name): fact.text for fact in facts if fact.key == ACTIVATION_FACT})
+        self._kinds.update({(fact.model, fact.name): fact.text for fact in facts if fact.key == fact_keys.ACTIVATION})
 
     def kind_of(self, tensor: TensorName) -> str | None:
         return self._kinds.get((tensor.model, _owner(tensor)))

@@ -12,6 +12,7 @@ from traindbg.conditions.watches import Watch
 from traindbg.near_names import either
 from traindbg.records import Finding, Phase, Role, TensorName
 from traindbg.store.blocks import Tensors
+from traindbg.words import listed
 
 _PHASES: dict[Role, Phase] = {
     "input": "input",
@@ -117,5 +118,4 @@ def _evidence(watch: Watch, hits: Hits) -> str:
 def _listed(tensors: list[TensorName]) -> str:
     spans_models = len({tensor.model for tensor in tensors}) > 1
     names = [f"{each.model}/{each.name}" if spans_models and each.model else each.shown for each in tensors]
-    more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more
+    return listed(names, _MOST_NAMES)

@@ -16,8 +16,8 @@ from pathlib import Path
 from traindbg.errors import TraindbgError
 from traindbg.store.files import reason_of
 from traindbg.store.folder import RUN_FILE
+from traindbg.store.user_folders import UNUSED_SECONDS, user_folder
 
-UNUSED_SECONDS = 30 * 24 * 3600
 _ABANDONED_SECONDS = 24 * 3600  # For one that is still being built.
 _BUILDING = "building-"
 
@@ -75,10 +75,7 @@ def _remove(index: Path) -> None:
 
 
 def _cache_root() -> Path:
-    import platformdirs
-
-    chosen = os.environ.get("XDG_CACHE_HOME")  # Older versions of platformdirs ignore it on macOS.
-    return (Path(chosen, "traindbg") if chosen else platformdirs.user_cache_path("traindbg")).absolute() / "indexes"
+    return user_folder("cache") / "indexes"
 
 
 @cache

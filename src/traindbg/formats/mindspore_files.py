@@ -12,6 +12,7 @@ from traindbg.formats.csv_files import read_mapping, read_rows
 from traindbg.formats.folder import Folder, Malformed
 from traindbg.formats.measuring import from_summary, measure
 from traindbg.formats.npy import read_npy
+from traindbg.formats.spellings import number_in, plain_dtype
 from traindbg.records import Stats
 
 STATISTIC_FILE = "statistic.csv"
@@ -22,8 +23,6 @@ _NEEDED = ("op type", "op name", "io", "slot", "shape")
 _COUNTS = ("nan count", "positive inf count", "negative inf count")
 _VALUES = ("min value", "max value", "avg value", "l2norm value")
 _SPELLINGS = {name.replace(" ", ""): name for name in (*_NEEDED, *_COUNTS, *_VALUES, "zero count", "data type")}
-_MISSING = ("", "null", "none", "n/a")
-_DTYPES = {"float": "float32", "double": "float64", "half": "float16", "bool_": "bool"}
 _MAX_SIZE = 1 << 53
 
 
@@ -107,9 +106,8 @@ def _by_column(header: list[str], cells: list[str]) -> dict[str, str]:
 
 def _statistic(row: dict[str, str], earlier_time: int) -> Entry:
     def number(column: str) -> float | None:
-        cell = row.get(column, "").lower()
         try:
-            return None if cell in _MISSING else float({"true": "1", "false": "0"}.get(cell, cell))
+            return number_in(row.get(column, ""))
         except ValueError:
             raise ValueError(f"its {column} is {row[column][:40]!r}, which is no number") from None
 
@@ -140,7 +138,7 @@ def _statistic(row: dict[str, str], earlier_time: int) -> Entry:
         row["op name"],
         side,
         int(slot),
-        _DTYPES.get(dtype, dtype),
+        plain_dtype(dtype),
         shape,
         Stats._make([size, *known, *rest]),
         None,

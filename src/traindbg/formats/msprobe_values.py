@@ -9,6 +9,7 @@ from typing import Any
 from traindbg.formats.folder import Malformed
 from traindbg.formats.measuring import from_summary
 from traindbg.formats.msprobe_files import clean
+from traindbg.formats.spellings import number_in, plain_dtype
 from traindbg.records import UNKNOWN_SHAPE, Stats
 
 Summary = dict[str, Any]
@@ -16,8 +17,6 @@ Summary = dict[str, Any]
 MAX_NESTING = 50
 _MAX_DIMENSIONS = 64
 _MAX_ELEMENTS = 1 << 53
-_MISSING = ("", "n/a", "none", "null")
-_DTYPES = {"bool_": "bool", "half": "float16", "float": "float32", "double": "float64"}
 
 
 def tensors_in(value: Any) -> list[Summary]:
@@ -47,7 +46,7 @@ def _leaves(value: Any, depth: int) -> Iterator[Summary]:
 def dtype_of(summary: Summary) -> str:
     dtype = summary.get("dtype")
     name = clean(dtype).rpartition(".")[2].lower() if isinstance(dtype, str) else ""
-    return _DTYPES.get(name, name)
+    return plain_dtype(name)
 
 
 def shape_of(summary: Summary) -> tuple[int, ...]:
@@ -78,10 +77,7 @@ def stats_of(summary: Summary, shape: tuple[int, ...]) -> Stats:
 
 def _number(summary: Summary, key: str) -> float | None:
     value = summary.get(key)
-    if isinstance(value, str):
-        word = value.strip().lower()
-        value = None if word in _MISSING else {"true": 1, "false": 0}.get(word, word)
     try:
-        return None if value is None else float(value)
+        return number_in(value) if isinstance(value, str) else None if value is None else float(value)
     except (TypeError, ValueError, OverflowError):
         raise Malformed(f"has a {key} that is no number") from None

@@ -10,11 +10,11 @@ from typing import Any
 
 from traindbg.lineage.fields import ARGUMENT_PREFIX, Row, fields_of, is_result, resolve
 from traindbg.lineage.query import Selection
+from traindbg.spreadsheets import as_text
 
 _LAST = ("tags", "remark")
 _SIGNS_OF_LINEAGE = ("network", "optimizer", "loss")
 _TIMES = ("started", "updated")
-_FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")  # noqa: RUF001
 
 
 def columns_for(chosen: Selection, asked: str | None) -> list[str]:
@@ -71,5 +71,4 @@ def _cell(value: Any, column: str = "") -> Any:
     if column == "tags":
         value = ", ".join(value)
     text = str(value) if isinstance(value, str | float) else json.dumps(value, ensure_ascii=False)
-    text = "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
-    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
+    return as_text("".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text))

@@ -11,14 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from traindbg.lineage.entries import DAMAGED, Entry, read_entry
-from traindbg.lineage.places import place_for
 from traindbg.store.files import whole_file
 from traindbg.store.folder import RUN_FILE
 from traindbg.store.lineage import LINEAGE_FILE
 from traindbg.store.part import PART_NAME, STATUS_FILE
+from traindbg.store.user_folders import UNUSED_SECONDS, place_for
 
 FEWEST_WORTH_KEEPING = 32
-_UNUSED_SECONDS = 30 * 24 * 3600
 
 
 def read_entries(root: Path, folders: dict[str, list[str]]) -> dict[str, Entry]:
@@ -77,7 +76,7 @@ def _save(file: Path, version: str, entries: dict[str, Any]) -> None:
     with whole_file(file) as temporary:
         temporary.write_bytes(_header(version, content) + b"\n" + content)
     for other in file.parent.iterdir():
-        if time.time() - other.stat().st_mtime > _UNUSED_SECONDS:
+        if time.time() - other.stat().st_mtime > UNUSED_SECONDS:
             other.unlink()
 
 

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from traindbg.errors import TraindbgError
 from traindbg.formats.opening import is_run
-from traindbg.lineage.places import place_for
 from traindbg.store.documents import from_document, to_document
 from traindbg.store.files import reason_of, write_json
 from traindbg.store.folder import RUN_FILE
+from traindbg.store.user_folders import place_for
 
 LABELS_FILE = "labels.json"
 MAX_TAGS, MAX_TAG_LENGTH, MAX_REMARK_LENGTH = 64, 64, 1000

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from itertools import groupby
+from collections.abc import Sequence
 
+from traindbg import words
 from traindbg.records import Dumped, shown_name
-from traindbg.report import words
 from traindbg.report.styled import Line, Screen
 from traindbg.report.table_text import table_lines
 from traindbg.tensors.lookup import full_name
@@ -39,14 +38,8 @@ def _table(dumps: Sequence[Dumped], screen: Screen, *, with_model: bool) -> list
             name,
             words.listed(list(dict.fromkeys(dumped.dtype for dumped in group)), 2),
             words.listed([list(shape) for shape in dict.fromkeys(dumped.shape for dumped in group)], 2),
-            *(_spans(getattr(dumped, field) for dumped in group) for field in fields),
+            *(words.spans((getattr(dumped, field) for dumped in group), 6) for field in fields),
         ]
         for name, group in by_name.items()
     ]
     return table_lines(["name", "dtype", "shape", *(f"{field}s" for field in fields)], rows, screen)
-
-
-def _spans(numbers: Iterable[int]) -> str:
-    numbered = enumerate(sorted(set(numbers)))
-    runs = [[number for _, number in run] for _, run in groupby(numbered, lambda pair: pair[1] - pair[0])]
-    return words.listed([f"{run[0]}-{run[-1]}" if len(run) > 1 else run[0] for run in runs], 6)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import shlex
 import shutil
 from collections import Counter
@@ -11,9 +10,9 @@ from contextlib import suppress
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+from traindbg import words
 from traindbg.lineage.entries import Entry
 from traindbg.lineage.fields import Row, is_result
-from traindbg.report import words
 from traindbg.report.styled import Line, Screen
 from traindbg.report.table_text import table_lines
 
@@ -39,7 +38,9 @@ def runs_lines(
     cells = {column: [_cell(column, row.get(column)) for row in rows] for column in columns}
     left_out = []
     if screen.width is not None:
-        widths = {each: 2 + max(map(screen.cells, [headings[each], *map(_text, cells[each])])) for each in columns}
+        widths = {
+            each: 2 + max(map(screen.cells, [headings[each], *map(words.value_text, cells[each])])) for each in columns
+        }
         spare = sorted((each for each in columns if each not in ("path", "loss", *wanted)), key=_worth)
         while spare and sum(widths.values()) - 2 > shutil.get_terminal_size().columns:
             del widths[spare[-1]], cells[spare[-1]]
@@ -128,7 +129,7 @@ def _checkpoint(checkpoint: dict[str, Any]) -> str:
 
 
 def _section(title: str, values: dict[str, Any], screen: Screen) -> list[Line]:
-    shown = {name: _text(value) for name, value in values.items() if value is not None and value != ""}
+    shown = {name: words.value_text(value) for name, value in values.items() if value is not None and value != ""}
     width = max(map(screen.cells, shown), default=0)
     lines = [[(f"  {name}{' ' * (width - screen.cells(name))}  ", "dim"), (text, "")] for name, text in shown.items()]
     return [[(title, "bold")], *lines] if lines else []
@@ -142,7 +143,7 @@ def _tree(node: dict[str, Any], first: str, rest: str, screen: Screen) -> Iterat
         if key in ("sampler", "operations", "children"):
             below += [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, dict)]
         elif key not in names and value is not None:
-            settings.append(f"{key}={_shortened(_text(value), 2 * _WIDEST_CELL)}")
+            settings.append(f"{key}={_shortened(words.value_text(value), 2 * _WIDEST_CELL)}")
     title = next((str(node[key]) for key in names if key in node), "?")
     yield [(first, "dim"), (title, "bold" if "op_type" in node else "cyan"), ("  " + " ".join(settings), "")]
     for number, child in enumerate(below, 1):
@@ -162,13 +163,7 @@ def _cell(column: str, value: Any) -> Any:
             return f"{datetime.fromtimestamp(value):%Y-%m-%d %H:%M:%S}"
     if type(value) in (int, float) or column == "path":
         return value
-    return value[:8] if column == "commit" else _shortened(_text(value), _WIDEST_CELL)
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.6g}"
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return value[:8] if column == "commit" else _shortened(words.value_text(value), _WIDEST_CELL)
 
 
 def _shortened(text: str, most: int) -> str:

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
+from traindbg import words
 from traindbg.records import shown_name
-from traindbg.report import words
 from traindbg.report.finding_text import SEVERITY_STYLES
 from traindbg.report.styled import Line, Screen
 from traindbg.report.table_text import table_lines
@@ -57,7 +56,7 @@ def summary_line(status: Document) -> Line:
     """The state, step, loss and findings, for the foot of the console."""
     metadata, severities = status["metadata"], Counter(finding["severity"] for finding in status["findings"])
     parts = [metadata["place"] or f"step {metadata['step']:,}"]
-    parts += [f"loss {_number(metadata['loss'])}"] * (metadata["loss"] is not None)
+    parts += [f"loss {words.precise(metadata['loss'])}"] * (metadata["loss"] is not None)
     parts += [f"rank {metadata['rank']} of {metadata['ranks']}"] * (metadata["ranks"] > 1)
     alarms = [words.counted(severities[each], each) for each in ("error", "warning") if severities[each]]
     return [_state(metadata), ("".join(f" | {part}" for part in [*parts, ", ".join(alarms) or "no findings"]), "")]
@@ -98,7 +97,7 @@ def _status_lines(status: Document, screen: Screen) -> list[Line]:
     lines = _state_lines(metadata)
     if metadata["host"] is not None:
         where = f"rank {metadata['rank']} of {metadata['ranks']}, on {metadata['device_name']} of {metadata['host']}"
-        loss = "" if metadata["loss"] is None else f"loss {_number(metadata['loss'])}, "
+        loss = "" if metadata["loss"] is None else f"loss {words.precise(metadata['loss'])}, "
         lines.append([(f"{loss}{where} ({metadata['ip']}), pos {metadata['pos']}", "")])
     columns = ["name", "policy", "action", "fill", "depth", "fill_bytes", "byte_budget", "waits", "drops"]
     for block in (
@@ -129,7 +128,7 @@ def _watch_lines(watches: list[Document], screen: Screen) -> list[Line]:
 def _hit_lines(reply: Document, screen: Screen) -> list[Line]:
     def values(hit: Document) -> str:
         return " ".join(
-            name if hit["values"][name] is None else f"{name}: {_number(hit['values'][name])}"
+            name if hit["values"][name] is None else f"{name}: {words.precise(hit['values'][name])}"
             for name in hit["crossed"]
         )
 
@@ -168,7 +167,3 @@ def _note_lines(notes: list[str]) -> list[Line]:
 
 def _tensor(hit: Document) -> str:
     return shown_name(hit["model"], hit["tensor"])
-
-
-def _number(value: Any) -> str:
-    return f"{value:.6g}" if isinstance(value, float) else str(value)

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from traindbg import words
 from traindbg.formats.opening import format_of
 from traindbg.records import Finding, Gap, RunState
-from traindbg.report import words
 from traindbg.report.finding_text import SEVERITY_STYLES, finding_lines
 from traindbg.report.styled import Line, Screen
 from traindbg.report.summary import root_cause_first

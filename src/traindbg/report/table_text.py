@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
-from traindbg.report import words
+from traindbg import words
 from traindbg.report.styled import Line, Screen
 
 
 def table_lines(columns: Sequence[str], rows: Sequence[Sequence[Any]], screen: Screen) -> list[Line]:
-    cells = [[_cell(value) for value in row] for row in rows]
+    cells = [[words.value_text(value) for value in row] for row in rows]
     widths = [max(map(screen.cells, column)) for column in zip(columns, *cells, strict=True)]
     numeric = [any(type(row[index]) in (int, float) for row in rows) for index in range(len(columns))]
 
@@ -24,9 +23,3 @@ def table_lines(columns: Sequence[str], rows: Sequence[Sequence[Any]], screen: S
 
     rule = line([screen.choose("─", "-") * width for width in widths], "dim")
     return [line(columns, "bold"), rule, *map(line, cells), [(f"({words.counted(len(rows), 'row')})", "dim")]]
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.6g}"
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

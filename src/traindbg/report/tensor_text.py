@@ -7,7 +7,7 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from traindbg.report import words
+from traindbg import words
 from traindbg.report.styled import Line, Screen
 
 Document = Mapping[str, Any]
@@ -43,12 +43,8 @@ def statistics_lines(stats: Document) -> list[Line]:
         return [counts]
     finite: Line = []
     for key in ("min", "max", "mean", "abs_mean", "rms"):
-        finite += [(f"{key} ", "dim"), (f"{_number(stats[key])}  ", "")]
+        finite += [(f"{key} ", "dim"), (f"{words.precise(stats[key])}  ", "")]
     return [counts, finite]
-
-
-def _number(value: object) -> str:
-    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def _non_finite_lines(found: Document | None) -> list[Line]:
@@ -102,8 +98,8 @@ def _values_lines(document: Document, holder: Document, screen: Screen) -> list[
         labels.append([str(axis["start"] + axis["step"] * position) for position in range(len(level))])
         level = level[0]
     if not labels:
-        return [[_cell(_number(values), 0)]]
-    rows = [[_number(value) for value in row] for row in _rows(values, len(labels))]
+        return [[_cell(words.precise(values), 0)]]
+    rows = [[words.precise(value) for value in row] for row in _rows(values, len(labels))]
     names = [f"[{', '.join((*outer, ':'))}]" if outer else "" for outer in product(*labels[:-1])]
     margin = max(map(len, names))
     width = 2 + max(len(text) for row in (labels[-1], *rows) for text in row)
@@ -136,10 +132,10 @@ def _change_lines(document: Document, screen: Screen) -> list[Line]:
     if change is None:
         return []
     since = f" since step {change['step']}" if "step" in change else ""
-    beyond = f" by more than {_number(change['threshold'])}" if change["threshold"] else ""
+    beyond = f" by more than {words.precise(change['threshold'])}" if change["threshold"] else ""
     if not change["changed"]:
         return [[(f"Nothing changed{beyond}{since}.", "")]]
     summary = f"{change['changed']:,} of {prod(document['sliced_shape']):,} changed{beyond}{since}."
     if change["largest_at"] is not None:
-        summary += f" The largest change is {_number(change['largest'])}, at {change['largest_at']}."
+        summary += f" The largest change is {words.precise(change['largest'])}, at {change['largest_at']}."
     return [[(summary, "")], *statistics_lines(change["statistics"])[1:], *_values_lines(document, change, screen)]

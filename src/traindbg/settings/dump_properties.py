@@ -39,9 +39,6 @@ class DumpProperties:
         globs = [key for key in layers if key not in names and any(fnmatchcase(name, key) for name in names or [""])]
         return any(not layers[key] or _holds(layers[key], layer, names) for key in exact + globs)
 
-    def layers_of(self, model: str) -> tuple[str, ...]:
-        return self.options.layers.get(model, ())
-
     def add_model(self, model: str, layers: Iterable[str] = ()) -> None:
         """Replaces what `model` had. No layers means every layer."""
         with self._lock:

@@ -11,11 +11,11 @@ from traindbg.capture.context import GATE, MODULE_STATISTICS, Context
 from traindbg.near_names import did_you_mean, near_names
 from traindbg.records import DumpOptions, Finding, Gap, TensorName
 from traindbg.report.terminal import print_notice
-from traindbg.report.words import counted, listed
 from traindbg.settings.dump_properties import ALL_MODELS, ANY_MODEL, DumpProperties
 from traindbg.settings.second_names import second_name
 from traindbg.settings.steps import steps_text
 from traindbg.store.dumps_writer import Entry
+from traindbg.words import counted, listed
 
 _KIND = "dump_unmatched"
 

@@ -45,7 +45,7 @@ def check_module(models: Models, typed: str) -> None:
     members = [member for model in models for member in model.members.values() if not member.is_wrapper]
     found = [member for member in members if typed in _spellings(member)]
     if not found:
-        hint = did_you_mean(near_names(typed, [member.path or member.model.name for member in members]))
+        hint = did_you_mean(near_names(typed, map(_shown, members)))
         raise TraindbgError(f"No model that has been called so far has a module {typed!r}.{hint}")
     for member in found:
         compiled = [each for each in members if each.is_compiled and each.path != member.path and _holds(each, member)]

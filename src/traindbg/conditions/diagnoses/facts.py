@@ -7,10 +7,11 @@ from dataclasses import asdict
 from typing import Any
 
 from traindbg.records import Fact, Source
+from traindbg.store import fact_keys
 
 # Once for each module. `text` is its torch class, and for an activation its function.
 MODULE = "module"
-ACTIVATION = "activation"
+ACTIVATION = fact_keys.ACTIVATION
 # A new optimizer made its first step.
 OPTIMIZER = "optimizer"
 # This step was looked at closely. The facts from here to the next blank line come on such steps only.

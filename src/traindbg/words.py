@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
@@ -11,6 +12,15 @@ from pathlib import Path
 
 def number(value: float) -> str:
     return f"{value:.0f}" if 999.5 <= abs(value) < 1e5 else f"{value + 0.0:.3g}"
+
+
+def precise(value: object) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def value_text(value: object) -> str:
+    """A number or text as it reads, and anything else as JSON."""
+    return precise(value) if isinstance(value, float | str) else json.dumps(value, ensure_ascii=False)
 
 
 def counted(count: float, noun: str) -> str:
@@ -22,12 +32,16 @@ def listed(items: Sequence[object], most: int) -> str:
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
 
 
+def spans(numbers: Iterable[int], most: int) -> str:
+    """Such as "0-6, 9"."""
+    numbered = enumerate(sorted(set(numbers)))
+    runs = [[each for _, each in run] for _, run in groupby(numbered, lambda pair: pair[1] - pair[0])]
+    return listed([f"{run[0]}-{run[-1]}" if len(run) > 1 else run[0] for run in runs], most)
+
+
 def ranks(numbers: Sequence[int]) -> str:
     """Such as "rank 3" or "ranks 0-6, 9"."""
-    distinct = sorted(set(numbers))
-    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(distinct), lambda pair: pair[1] - pair[0])]
-    spans = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
-    return f"rank{'s' if len(distinct) > 1 else ''} {listed(spans, 8)}"
+    return f"rank{'s' if len(set(numbers)) > 1 else ''} {spans(numbers, 8)}"
 
 
 def short_path(path: Path | str) -> str:
