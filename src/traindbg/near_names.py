@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
+
+_MOST = 3
 
 
 def near_names(word: str, known: Iterable[str]) -> list[str]:
+    """Those that end in it or hold it, as `h.0.mlp.fc` does `fc`, or else those that are spelt alike."""
     from difflib import get_close_matches  # Late, because every `run` validates its options and few have a typo.
 
-    return get_close_matches(word, sorted(set(known)))
+    names = sorted(set(known))
+    inner = re.compile(rf"[./]{re.escape(word)}($|[.:])")
+    holding = [name for name in names if word and inner.search(name)]
+    ending = [name for name in holding if name.endswith(word)]
+    return (ending or holding)[:_MOST] or get_close_matches(word, names, _MOST)
 
 
 def did_you_mean(names: Sequence[str]) -> str:

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from traindbg.cli import run
 from traindbg.errors import TraindbgError
+from traindbg.near_names import did_you_mean, near_names
 
 COMMANDS = tuple("run report ui attach ctl tensor replay diff runs export check sql conditions config".split())
 USAGE_STATUS = 2
@@ -55,6 +56,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
+    if words[:1] == ["help"]:
+        words = [*words[1:2], "--help"]
+    if words and words[0] not in COMMANDS and not words[0].startswith("-"):
+        raise TraindbgError(f"There is no command {words[0][:80]!r}.{_meant(words[0][:80])}")
     parser = _Parser(prog="traindbg", description="A training debugger for PyTorch.", allow_abbrev=False)
     parser.add_argument("--version", action=_PrintVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -70,6 +75,12 @@ def _parse(words: list[str]) -> argparse.Namespace:
     args = parser.parse_args(["run", *options])
     args.target = target
     return args
+
+
+def _meant(word: str) -> str:
+    if word.endswith(".py") or word.startswith(("python", "torchrun", "accelerate")):
+        return f" To watch a job, write `traindbg run {'SCRIPT' if word.startswith('python') else word}`."
+    return did_you_mean(near_names(word.lower(), COMMANDS)) or f" There are {', '.join(COMMANDS)}."
 
 
 def _flush_stdout() -> None:
