@@ -106,3 +106,17 @@ def test_one_rank_writes_the_shared_parts(tmp_path):
     assert [os.path.basename(each.path) for each in found.checkpoints] == ["shard0.pt", "shard1.pt"]
     second = run.parts[1].path
     assert not (second / "code.json").exists() and not json.loads((second / "lineage.json").read_text())["packages"]
+
+
+def test_settings_files_that_the_command_names_are_kept(tmp_path):
+    files = {"train.py": "import os; os.chdir('/')", "small.py": "width = 8\n", "data.json": "[]"}
+    files |= {"a.yaml": "rate: 0.1\npassword: s3cr3t-1\n", "login.yaml": "me: s3cr3t-2\n"}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    done = launch(tmp_path, "train.py", "small.py", "--with=a.yaml", "data.json", "new.yaml", "--token", "login.yaml")
+    assert done.returncode == 0, done.stderr
+    assert read_code(Run(tmp_path / "run")).files == {
+        "train.py": files["train.py"],
+        "small.py": files["small.py"],
+        "a.yaml": "rate: 0.1\npassword: ***\n",
+    }

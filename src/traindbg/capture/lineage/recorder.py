@@ -14,7 +14,7 @@ from traindbg.capture.lineage.git import GitQuestion, repository_of
 from traindbg.capture.lineage.libraries import Libraries
 from traindbg.capture.lineage.machine import hardware, installed_packages
 from traindbg.capture.lineage.notes import Notes
-from traindbg.capture.lineage.sources import Sources, is_users_file
+from traindbg.capture.lineage.sources import Sources, is_users_file, named_settings_files
 from traindbg.capture.lineage.values import attributes_of
 from traindbg.lineage import logging
 from traindbg.records import Gap, Rows
@@ -38,6 +38,7 @@ class Recorder:
         self._cleanup = ExitStack()
         self._libraries = Libraries(self.notes, self._cleanup, self._guarded)
         self._folder = ""
+        self._named_files: list[str] = []
         self._question: GitQuestion | None = None
         self._has_asked = False
         self._final_loss: float | None = None
@@ -100,6 +101,7 @@ class Recorder:
         self._writer.before_each_write(self._write, LINEAGE)
         logging.receiver = self._guarded(self.notes.log)
         self._libraries.patch_imported()
+        self._named_files = named_settings_files()  # Before the script can change its directory.
         self._folder = _project_folder()
         if asks_git:
             self._ask_git()
@@ -129,7 +131,7 @@ class Recorder:
         """What is the same on all ranks."""
         secrets = self.notes.values.secrets.copy()
         if self._sources is None:
-            self._sources = Sources(self._folder, repository_of(self._folder))
+            self._sources = Sources(self._folder, repository_of(self._folder), self._named_files)
             self._shared["packages"], self._hardware = installed_packages(), hardware()
         if len(secrets) > self._secret_count:
             self._secret_count, self._is_code_stale = len(secrets), True
