@@ -14,6 +14,7 @@ from traindbg.capture.context import GATE, MODULE_STATISTICS, TAPE, Context
 from traindbg.capture.cuda_graphs import CudaGraphs
 from traindbg.capture.dumps.dumps import Dumps
 from traindbg.capture.flow import Flow
+from traindbg.capture.gate import Gate
 from traindbg.capture.gradient_tools import GradientTools
 from traindbg.capture.judge import Judge
 from traindbg.capture.lineage.recorder import Recorder
@@ -33,6 +34,7 @@ from traindbg.capture.sheet import Sheet
 from traindbg.capture.tape import Tape
 from traindbg.capture.watches import Watches
 from traindbg.capture.weights import Weights
+from traindbg.capture.writes import Writes
 from traindbg.conditions.diagnoses.live import LiveDoctor
 from traindbg.conditions.watches import tuning_of
 from traindbg.kernels.table import warm_up
@@ -71,10 +73,12 @@ class Attachment:
         self._probes = probes = Probes(context)
         writer.listen(LiveDoctor(tuning_of(options.watches), options.ignore, writer, print_alert))
         self._by_hand = by_hand = HandUpdates(context, judge, probes)
-        self._optimizers = optimizers = Optimizers(context, judge, probes)
-        judge.verdicts.strays = lambda: optimizers.strays() | by_hand.strays()
-        scope.mode = outside_ops = OutsideOps(context, judge, by_hand, probes)
-        modules = ModuleCalls(context, by_hand, probes, judge.call_raised)
+        gate = Gate(context, judge, probes)
+        self._optimizers = optimizers = Optimizers(context, judge, probes, gate)
+        judge.verdicts.strays = lambda: gate.strays() | by_hand.strays()
+        writes = Writes(context, judge, by_hand)
+        scope.mode = outside_ops = OutsideOps(context, judge, writes, probes)
+        modules = ModuleCalls(context, writes, probes, judge.call_raised)
         passes, watches = BackwardPasses(context, judge, by_hand, probes), Watches(context, judge)
         dumps = Dumps(context, passes, watches)
         judge.verdicts.save_recent = dumps.recorder.save

@@ -29,7 +29,6 @@ from traindbg.replay.frames import Place, place_of, variable_name
 from traindbg.replay.trees import tensors_in
 
 _MAX_STRAYS = 1024
-_MAX_WRITES = 16_384
 
 
 class _Suspicion(NamedTuple):
@@ -43,18 +42,9 @@ class HandUpdates:
     def __init__(self, context: Context, judge: Judge, probes: Probes) -> None:
         self._context, self._judge, self._probes = context, judge, probes
         self._suspicion: _Suspicion | None = None
-        self._writes: dict[int, tuple[str, Place]] = {}  # Between an optimizer's steps, by storage.
         self._strays: dict[str, Weight] = {}
         self._trained: list[Named] = []  # As of the last backward pass.
         self._write: tuple[str | None, Place] = (None, Place())  # The first in-place op on a weight since.
-
-    def model_called(self, worse: Sequence[Spoilt]) -> None:
-        clock = self._context.clock
-        if clock.driver != "optimizers":
-            self._judge_weights(worse)
-        elif worse := [each for each in worse if each.stats.nan]:
-            op, place = self._writes.get(internals.storage_id(worse[0].tensor), (None, Place()))
-            self._judge.spoilt_by_hand = blame_update(op, worse, place), max(clock.step - 1, 0)
 
     def backward_ended(self, backward: Pass, returned: list[tuple[Any, Tensor | None]] | None) -> None:
         """`returned` pairs the inputs of `torch.autograd.grad` with their gradients."""
@@ -63,7 +53,7 @@ class HandUpdates:
         given = None if returned is None else {id(tensor): gradient for tensor, gradient in returned}
         gradients = [tensor.grad if given is None else given.get(id(tensor)) for _, tensor in named]
         worse, spoilt, norm = context.weights.examine(named, gradients, fetch=bool(context.clock.on_before_update))
-        self._judge_weights(worse)
+        self.judge_weights(worse)
         context.sheet.scalars.append(("grad_norm", norm))
         self._probes.before_update(named)
         self._trained, self._write = named, (None, backward.place)
@@ -80,14 +70,7 @@ class HandUpdates:
 
     def before_write(self, op: str, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> None:
         """An op outside any model is about to change its first argument."""
-        clock, judge = self._context.clock, self._judge
-        if clock.driver == "optimizers" and judge.passes:
-            self._write_beside_optimizer(op, args, caller)
-        elif clock.driver == "optimizers" and isinstance(args[0], Tensor):
-            if len(self._writes) > _MAX_WRITES:
-                self._writes.clear()
-            self._writes[internals.storage_id(args[0])] = op, place_of(caller)
-        if clock.driver != "backward" or (self._suspicion is None and self._write[0] is not None):
+        if self._suspicion is None and self._write[0] is not None:
             return
         targets = {internals.storage_id(target) for target in tensors_in(args[0])}
         if self._write[0] is None and any(internals.storage_id(tensor) in targets for _, tensor in self._trained):
@@ -98,34 +81,17 @@ class HandUpdates:
             return
         if any(non_finite(measure(tensor)) for tensor in tensors_in((args[1:], kwargs))):
             self._suspicion = None
-            judge.verdicts.condemn(suspicion.cause, suspicion.step)
+            self._judge.verdicts.condemn(suspicion.cause, suspicion.step)
 
     def finish(self) -> None:
         if self._context.clock.driver == "backward" and not self._judge.verdicts.halted:
-            self._judge_weights(self._context.weights.check(self._trained), ended=True)
+            self.judge_weights(self._context.weights.check(self._trained), ended=True)
             self._acquit()
 
     def strays(self) -> dict[str, Tensor]:
         return {weight.name.name: tensor for weight, tensor in self._trained if weight.module is None}
 
-    def _write_beside_optimizer(self, op: str, args: tuple[Any, ...], caller: FrameType) -> None:
-        """Between a backward pass and the update: gradients are being edited, or the optimizer is not used at all."""
-        clock, judge = self._context.clock, self._judge
-        if clock.is_mid_update:
-            return
-        targets = {internals.storage_id(target) for target in tensors_in(args[0])}
-        if judge.edit is None or not clock.has_stepped:
-            tensors = [tensor for model in self._context.models for _, tensor in weights_of(model)]
-            gradients = {internals.storage_id(tensor.grad) for tensor in tensors if tensor.grad is not None}
-            if targets & gradients:
-                judge.edit = judge.edit or (op, place_of(caller))
-                return
-            descends = op == "sub" or any(internals.storage_id(each) in gradients for each in tensors_in(args[1:]))
-            if descends and not clock.has_stepped and any(internals.storage_id(each) in targets for each in tensors):
-                clock.updated_by_hand()
-                self.backward_ended(judge.passes[-1], None)
-
-    def _judge_weights(self, worse: Sequence[Spoilt], *, ended: bool = False) -> None:
+    def judge_weights(self, worse: Sequence[Spoilt], *, ended: bool = False) -> None:
         """For updates that were not caught in the act. The job may have put -Inf into a weight on purpose."""
         verdicts, suspicion = self._judge.verdicts, self._suspicion
         worse = [each for each in worse if each.stats.nan or each.stats.pos_inf or suspicion]

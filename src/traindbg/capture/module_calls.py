@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from traindbg import torch_internals as internals
-from traindbg.capture.by_hand import HandUpdates
 from traindbg.capture.context import GATE, MODULE_STATISTICS, TAPE, Context
 from traindbg.capture.models import Member, Model
 from traindbg.capture.probes.probes import Probes
 from traindbg.capture.views import View, as_view, is_own_reshaping, view_of
 from traindbg.capture.weights import weights_of
+from traindbg.capture.writes import Writes
 from traindbg.patching import patch
 from traindbg.records import TensorName
 from traindbg.replay.calls import Call
@@ -35,10 +35,8 @@ Targets = list[tuple[TensorName, int]]
 
 
 class ModuleCalls:
-    def __init__(
-        self, context: Context, by_hand: HandUpdates, probes: Probes, on_raise: Callable[[Call], None]
-    ) -> None:
-        self._context, self._by_hand, self._on_raise = context, by_hand, on_raise
+    def __init__(self, context: Context, writes: Writes, probes: Probes, on_raise: Callable[[Call], None]) -> None:
+        self._context, self._writes, self._on_raise = context, writes, on_raise
         self._scope, self._sheet, self._probes = context.scope, context.sheet, probes
         self._model: Model | None = None
         self._weighed: set[Model] = set()
@@ -165,7 +163,7 @@ class ModuleCalls:
             return
         worse = self._context.weights.record(named, may_defer=training)
         if worse:
-            self._scope.guarded(GATE, self._by_hand.model_called)(worse)
+            self._scope.guarded(GATE, self._writes.model_called)(worse)
 
     def _begin(self, member: Member, module: nn.Module, args: Any, kwargs: Any, caller: FrameType) -> Call:
         tape = self._context.tape

@@ -16,10 +16,10 @@ from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
 from traindbg import torch_internals as internals
-from traindbg.capture.by_hand import HandUpdates
 from traindbg.capture.context import GATE, TAPE, Context
 from traindbg.capture.judge import Judge
 from traindbg.capture.probes.probes import Probes
+from traindbg.capture.writes import Writes
 from traindbg.op_names import op_name
 from traindbg.patching import patch
 from traindbg.replay.ambient import Randomness
@@ -71,7 +71,7 @@ def _is_random(name: str) -> bool:
 
 
 class OutsideOps(TorchFunctionMode):
-    def __init__(self, context: Context, judge: Judge, by_hand: HandUpdates, probes: Probes) -> None:
+    def __init__(self, context: Context, judge: Judge, writes: Writes, probes: Probes) -> None:
         super().__init__()
         self._probes = probes
         self._scope = scope = context.scope
@@ -81,7 +81,7 @@ class OutsideOps(TorchFunctionMode):
         self._record = scope.guarded(TAPE, self._record_op)
         self._before_write = scope.guarded(TAPE, self._begin_write)
         self._after_write = scope.guarded(TAPE, self._end_write)
-        self._check_write = scope.guarded(GATE, by_hand.before_write)
+        self._check_write = scope.guarded(GATE, writes.before_write)
         self._look = scope.guarded(GATE, judge.value_read)
         self._randomness = scope.guarded(TAPE, lambda: Randomness.now(self._tape.devices, torch_only=True))
 
