@@ -8,6 +8,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
 from traindbg import torch_internals as internals
 from traindbg.capture.context import SAMPLES, Context
 from traindbg.capture.listeners import Listeners
@@ -36,22 +38,25 @@ class Loaders:
 
         def draw(iterator: Any) -> Any:
             indices = original(iterator)
-            note(iterator, indices)
+            if not is_dynamo_compiling():
+                note(iterator, indices)
             return indices
 
-        return draw
+        return internals.never_compiled(draw, nor_its_callees=False)
 
     def _wrap_next(self, original: Callable[..., Any]) -> Callable[..., Any]:
         scope, tag = self._scope, self._scope.guarded(SAMPLES, self._tag)
 
         def next_batch(iterator: Any) -> Any:
+            if is_dynamo_compiling():
+                return original(iterator)
             with scope.muted():
                 data = original(iterator)
                 if not scope.closed:
                     tag(iterator, data)
             return data
 
-        return next_batch
+        return internals.never_compiled(next_batch, nor_its_callees=False)
 
     def _note_indices(self, iterator: Any, indices: Any) -> None:
         drawn = self._drawn.setdefault(iterator, {})
@@ -64,10 +69,18 @@ class Loaders:
         dataset, collate, makes_batches, workers = internals.loader_of(iterator)
         task = internals.task_just_received(iterator)
         indices = None if task is None else self._drawn.get(iterator, {}).pop(task, None)
-        batch = Batch(indices if makes_batches else None, dataset, collate, workers, next(self._deliveries))
+        batch = Batch(indices if makes_batches else None, _finder(dataset), collate, workers, next(self._deliveries))
         parts = named_tensors(data, "batch")[:MAX_PARTS]
         self._probes.batch_delivered(batch, [tensor for _, tensor in parts])
         for listener in self.on_batch.all:
             listener(iterator, batch)
         for name, tensor in parts:
             self._tape.tag(tensor, BatchPart(batch, name))
+
+
+def _finder(dataset: Any) -> Callable[[], Any]:
+    """The last batch outlives its loop, and must not keep one shard in memory while the job loads the next."""
+    try:
+        return weakref.ref(dataset)
+    except TypeError:  # A plain list.
+        return lambda: dataset

@@ -7,7 +7,8 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import count
+from functools import partial
+from itertools import chain, compress, count, starmap
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -23,8 +24,15 @@ Instance = TypeVar("Instance")
 
 
 def instances_of(kind: type[Instance]) -> list[Instance]:
+    """In one call that runs no Python code, and so lets no other thread run.
+
+    While the list of all objects lives, a thread that finishes a `tuple(generator)` fails with `SystemError`.
+    """
+    things: list[Any] = []
+    fill: Iterator[Any] = filter(None, map(things.extend, starmap(gc.get_objects, [()])))
     # `isinstance` would wake lazy proxies, by reading their `__class__`.
-    return [thing for thing in gc.get_objects() if issubclass(type(thing), kind)]
+    pick = compress(things, map(partial(type.__subclasscheck__, kind), map(type, things)))
+    return list(chain(fill, pick, iter(things.clear, None)))
 
 
 @dataclass(eq=False, slots=True)

@@ -20,12 +20,17 @@ class Batch:
     """One delivery of a loader."""
 
     indices: list[Any] | None  # As the sampler gave them; None where they are unknown.
-    dataset: Any
+    find_dataset: Callable[[], Any]
     collate: Callable[..., Any]
     workers: int
     number: int  # Counts deliveries.
     fingerprints: dict[str, int] | None = None  # Of its indices and of its values.
     available: int | None = None  # The dataset's length.
+
+    @property
+    def dataset(self) -> Any:
+        """None once the job has let go of it."""
+        return self.find_dataset()
 
 
 class BatchPart(NamedTuple):

@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import suppress
 
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from traindbg import torch_internals as internals
 from traindbg.capture.context import Context
@@ -32,6 +33,7 @@ class FlightRecorder:
         self._recent: Endpoint[tuple[int, list[_Part]]] = context.writer.endpoints.open("recent")
         self._latest: list[_Part] = []
         self._changing: set[_Name] = set()  # Seen to be changed in place, as by the next batch.
+        self._borrowed: set[StorageWeakRef] = set()  # The latest pass's large tensors whose memory is not torch's.
 
     def record(self, backward: Pass) -> None:
         """Keeps the data that this pass's loss was computed from."""
@@ -40,6 +42,7 @@ class FlightRecorder:
                 self._changing.add(name)
         parts: list[_Part] = []
         budget = room = self._recent.byte_budget
+        borrowed_before, self._borrowed = self._borrowed, set()
         for call, position, operand in _data_behind(backward):
             if isinstance(operand, Held):
                 data, part = operand.tensor, operand.part
@@ -55,8 +58,14 @@ class FlightRecorder:
             cost, changes = size if is_cpu else _DEVICE_WEIGHT * size, name in self._changing
             if cost > room or (changes and part is None and call.kind == "op" and size > _LARGEST_STATE_BYTES):
                 continue
+            # The owner of borrowed memory, such as NumPy or a memory map, may refill it unseen, or want to close it.
+            is_slice, is_borrowed = storage.nbytes() > size, not storage.resizable()
+            if is_borrowed and not is_slice and size > _LARGEST_STATE_BYTES:
+                self._borrowed.add(memory := StorageWeakRef(storage))
+                if memory in borrowed_before:  # The whole dataset, most likely, and too dear to copy at every step.
+                    continue
             # A slice would keep its whole tensor alive, and a worker's batch would take up scarce shared memory.
-            if changes or storage.nbytes() > size or (is_cpu and storage.is_shared()):
+            if changes or is_slice or is_borrowed or (is_cpu and storage.is_shared()):
                 with internals.hidden():
                     data, version = data.clone(), 0
             parts.append((name, data, version))

@@ -54,7 +54,10 @@ class Libraries:
             return
         signs = (id(argparse), id(argparse.ArgumentParser))
         if any(id(value) in signs for variables in users_modules() for value in variables.values()):
-            for namespace in [thing for thing in gc.get_objects() if type(thing) is argparse.Namespace]:
+            # An instance refers to its class. `get_objects` would hold the tuples that other threads are building.
+            for namespace in [
+                each for each in gc.get_referrers(argparse.Namespace) if type(each) is argparse.Namespace
+            ]:
                 functions = (value for value in vars(namespace).values() if type(value) is FunctionType)
                 if not any(function.__code__.co_filename.startswith(OUR_FOLDER) for function in functions):
                     self._add_arguments(namespace)

@@ -216,6 +216,9 @@ class _ThenTell:
     def __init__(self, inner: AbstractContextManager[Any], tell: Callable[[], object]) -> None:
         self._inner, self._tell = inner, tell
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
     def __enter__(self) -> Any:
         return self._inner.__enter__()
 

@@ -27,7 +27,8 @@ def fingerprint(tensors: list[Tensor]) -> int | None:
     for tensor in tensors:
         if type(tensor) is Tensor and tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested:
             flat = tensor.detach().reshape(-1)
-            sample = flat[:: len(flat) // _HASHED_VALUES | 1].contiguous()
+            # A copy in any case: a storage that NumPy has seen can never be resized again.
+            sample = flat[:: len(flat) // _HASHED_VALUES | 1].clone(memory_format=torch.contiguous_format)
             found = zlib.crc32(sample.view(torch.uint8).numpy().tobytes(), found or 0)
     return found
 
