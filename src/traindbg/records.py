@@ -226,5 +226,6 @@ class Options:
     watches: tuple[str, ...] = ()  # Plain text, so that they can travel to child processes.
     ignore: tuple[str, ...] = ()  # Kinds of diagnosis to keep quiet about.
     pause: bool = False  # Before step 0's first model call.
+    can_halt: bool = True  # No setting. False in a process whose parent would then wait for ever.
     dump: DumpOptions = field(default_factory=DumpOptions)
     endpoints: dict[str, EndpointSize] = field(default_factory=dict)

@@ -67,9 +67,41 @@ def test_a_pool_is_never_left_waiting_for_a_halted_worker(project):
             optimizer.step()
 
         with multiprocessing.get_context("fork").Pool(1) as pool:
-            print(pool.map(trial, [torch.nan]))
+            print(pool.map(trial, [1.0, 1.0, torch.nan]))
+        """,
+    )
+    job = project.run("--pause", "--watch", "tensor_too_large max_gt=0 on *:input then halt", "train.py")
+    assert (job.returncode, job.stdout) == (0, "[None, None, None]\n")
+    assert {finding["kind"] for finding in project.report()["findings"]} >= {"non_finite", "watchpoint"}
+
+
+def test_a_pools_worker_refuses_to_be_terminated(project):
+    project.write(
+        "train.py",
+        """
+        import multiprocessing, os, time, torch
+        from traindbg.errors import TraindbgError
+        from traindbg.session.client import Client
+        from traindbg.session.orders import Terminate
+
+        def trial():
+            model = torch.nn.Linear(2, 1)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+            while not os.path.exists("enough"):
+                model(torch.ones(3, 2)).sum().backward()
+                optimizer.step()
+                time.sleep(0.05)
+            return "done"
+
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            result = pool.apply_async(trial)
+            try:
+                Client("run").send(Terminate(), 60)
+            except TraindbgError as error:
+                print(error)
+            open("enough", "w").close()
+            print(result.get(60))
         """,
     )
     job = project.run("train.py")
-    assert (job.returncode, job.stdout) == (0, "[None]\n")
-    assert [finding["kind"] for finding in project.report()["findings"]] == ["non_finite"]
+    assert "worker of a multiprocessing.Pool" in job.stdout and job.stdout.endswith("done\n"), job.stderr

@@ -67,10 +67,10 @@ class Watches:
         for watch in now:
             if watch not in before and watch.action != "dump":
                 lacks_measurements = is_mid_step and measurement_for(watch) is not None
-                self._watcher_for(watch.action).add([watch], step + lacks_measurements, facts)
+                self._watcher_for(self._action_of(watch)).add([watch], step + lacks_measurements, facts)
         self.pausing = [watch for watch in now if watch.action == "pause"]
         self._pausing_hit = self._pausing_hit if self.pausing else None
-        listen_before_update(context.clock, self._halt, wanted=any(watch.action == "halt" for watch in now))
+        listen_before_update(context.clock, self._halt, wanted="halt" in map(self._action_of, now))
         self.measurer.activations.learn(facts)
         self.measurer.set(now)
         (context.sheet.on_row.add if self.measurer.is_needed else context.sheet.on_row.discard)(self._measure)
@@ -95,6 +95,9 @@ class Watches:
             tally.add(hits, Coverage())
             self._pausing_hit = tally.finding
         self.on_hits(watch, hits, tensors)
+
+    def _action_of(self, watch: Watch) -> Action:
+        return "warn" if watch.action == "halt" and not self._context.options.can_halt else watch.action
 
     def _watcher_for(self, action: Action) -> Watcher:
         if action not in self._watchers:

@@ -164,9 +164,9 @@ def _child_for(process: Any, handover: str) -> _Child | None:
 
 
 def _never_halting(handover: str) -> str:
-    """A `Pool` waits for ever for the task of a worker that has exited."""
+    """A `Pool` waits for ever for the task of a worker that has exited. Each new worker would pause at its start."""
     import json
 
     document = json.loads(handover)
-    document["options"]["on_fault"] = "continue"
+    document["options"] |= {"on_fault": "continue", "can_halt": False, "pause": False}
     return json.dumps(document)

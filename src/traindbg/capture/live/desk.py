@@ -207,6 +207,11 @@ class Desk:
         elif isinstance(order, orders.Skip) and stop is not None and not stop.can_skip:
             why = self._optimizers.why_update_stays() if self._looking.gradients_are_final else None
             raise TraindbgError(f"There is no update to skip: {why or f'the job is paused {stop.place}'}.")
+        elif isinstance(order, orders.Terminate) and not self._context.options.can_halt:
+            raise TraindbgError(
+                "This rank is a worker of a multiprocessing.Pool, which would wait for it for ever. "
+                "End the process that made the pool."
+            )
         elif isinstance(order, orders.WatchChange):
             edits.changed_watches(self._watches.listed, order)
         elif isinstance(order, orders.Dump):
