@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -28,6 +29,22 @@ def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / "run.json").write_text('{"format": 2}')
     with pytest.raises(TraindbgError, match=r"format 2.*Upgrade"):
         Run(tmp_path)
+
+
+@pytest.mark.parametrize("replace", [os.mkfifo, lambda path: path.write_text("[" * 100_000)], ids=["pipe", "nested"])
+@pytest.mark.parametrize("pattern", ["run.json", "*/part.json", "*/findings.json", "*/stats-*"])
+def test_a_pipe_or_endless_nesting_is_damage(tmp_path, pattern, replace):
+    record(tmp_path, findings=[finding()])
+    (path,) = tmp_path.glob(pattern)
+    path.unlink()
+    replace(path)
+    try:
+        run = Run(tmp_path)
+        assert not (run.findings and len(run.table("stats")))
+        told = run.damaged[path]
+    except TraindbgError as error:
+        told = str(error)
+    assert f"{path} is cut short or damaged" in told
 
 
 def test_a_folder_of_runs_suggests_one(tmp_path):

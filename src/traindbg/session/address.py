@@ -6,7 +6,6 @@ Not in the run folder: a socket's path is limited to about 100 bytes, and a netw
 from __future__ import annotations
 
 import fcntl
-import json
 import os
 import re
 import socket
@@ -15,7 +14,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from traindbg.store.files import write_json
+from traindbg.store.files import read_json, write_json
 from traindbg.store.liveness import LOCK_FILE, LifeLock, is_alive, this_kernel
 
 ADDRESS_FILE = "live.json"
@@ -52,8 +51,8 @@ class Den:
 def socket_of(part: Path) -> Path | None:
     """None until the rank listens. A run folder is untrusted, so it can lead to no socket of another kind."""
     try:
-        path = Path(json.loads((part / ADDRESS_FILE).read_bytes())["socket"])
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        path = Path(read_json(part / ADDRESS_FILE)["socket"])
+    except (OSError, ValueError, KeyError, TypeError):
         return None
     return path if path.name == _SOCKET and _DEN.fullmatch(path.parent.name) else None
 

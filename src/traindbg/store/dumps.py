@@ -5,8 +5,6 @@ from __future__ import annotations
 import json
 import math
 import mmap
-import os
-import stat
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from itertools import groupby
@@ -16,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from traindbg.errors import TraindbgError
 from traindbg.records import Dumped
-from traindbg.store.files import reason_of, whole_file
+from traindbg.store.files import reason_of, regular_file, whole_file
 from traindbg.store.part import PART_NAME
 
 if TYPE_CHECKING:
@@ -80,7 +78,7 @@ def read_index(
     """A part's entries as they were appended. A last line that is unfinished is still being written, or was killed."""
     path = part / INDEX_FILE
     try:
-        _regular_file(path)
+        regular_file(path)
         lines = path.read_bytes().split(b"\n")[:-1]
     except (OSError, ValueError) as error:
         if not isinstance(error, FileNotFoundError):
@@ -139,7 +137,7 @@ def map_tensor(path: Path, key: str) -> NDArray[Any]:
     import numpy as np
 
     try:
-        status = _regular_file(path)
+        status = regular_file(path)
         data, header, start = _open(path.absolute(), (status.st_ino, status.st_size, status.st_mtime_ns))
         if key not in header:
             raise TraindbgError(f"{path} holds no tensor {key!r}.")
@@ -164,13 +162,6 @@ def _open(path: Path, version: object) -> tuple[mmap.mmap, Any, int]:
     if length > min(MAX_HEADER_BYTES, len(data) - 8):
         raise ValueError("The header is too long.")
     return data, json.loads(data[8 : 8 + length]), 8 + length
-
-
-def _regular_file(path: Path) -> os.stat_result:
-    status = path.stat()
-    if not stat.S_ISREG(status.st_mode):  # Opening a pipe would never return.
-        raise ValueError("It is no regular file.")
-    return status
 
 
 def _numpy_dtype(name: str) -> np.dtype[Any]:

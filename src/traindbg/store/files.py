@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 import os
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 
 @contextmanager
@@ -25,6 +27,22 @@ def whole_file(path: Path) -> Iterator[Path]:
 def write_json(path: Path, document: object) -> None:
     with whole_file(path) as temporary:
         temporary.write_bytes(json.dumps(document, allow_nan=False).encode() + b"\n")
+
+
+def read_json(path: Path) -> Any:
+    """Raises `OSError` or `ValueError`, whatever is there."""
+    regular_file(path)
+    try:
+        return json.loads(path.read_bytes())
+    except RecursionError:
+        raise ValueError("It is nested too deeply.") from None
+
+
+def regular_file(path: Path) -> os.stat_result:
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):  # Opening a pipe would never return, nor would reading a device.
+        raise ValueError("It is no regular file.")
+    return status
 
 
 def reason_of(error: BaseException) -> str:

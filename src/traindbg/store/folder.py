@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import time
 from collections.abc import Collection
@@ -11,7 +10,7 @@ from itertools import count
 from pathlib import Path
 
 from traindbg.errors import TraindbgError
-from traindbg.store.files import reason_of, write_json
+from traindbg.store.files import read_json, reason_of, write_json
 from traindbg.store.masking import mask_command, secrets_of_environment
 
 FORMAT = 1
@@ -35,7 +34,7 @@ def create_run(out: Path | None, command: list[str], *, is_shared: bool = False)
 
 def mask_in_command(folder: Path, secrets: Collection[str]) -> None:
     """For values that only the job's own parser has shown to be secret, as in `-t VALUE`."""
-    header = json.loads((folder / RUN_FILE).read_bytes())
+    header = read_json(folder / RUN_FILE)
     if (masked := mask_command(header["command"], secrets)) != header["command"]:
         write_json(folder / RUN_FILE, header | {"command": masked})
 
@@ -44,7 +43,7 @@ def read_command(folder: Path) -> list[str]:
     """The command that a run recorded. Refuses a folder that is not a run in a known format."""
     path = folder / RUN_FILE
     try:
-        header = json.loads(path.read_bytes())
+        header = read_json(path)
         if header["format"] > FORMAT:
             raise TraindbgError(
                 f"{folder} is in run format {header['format']}, and this traindbg reads format {FORMAT}. "

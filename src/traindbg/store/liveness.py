@@ -13,6 +13,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from traindbg.store.files import regular_file
+
 LOCK_FILE = "alive.lock"
 SILENCE_SECONDS = 60.0  # Allows for clock skew, and for the caches of network file systems.
 
@@ -48,13 +50,14 @@ class LifeLock:
 
 def is_alive(part: Path, lock_kernel: str | None, updated: float) -> bool:
     try:
+        regular_file(part / LOCK_FILE)
         with open(part / LOCK_FILE, "rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         if lock_kernel == this_kernel():
             return False
     except BlockingIOError:
         return True
-    except OSError:
+    except (OSError, ValueError):
         pass
     return time.time() - updated < SILENCE_SECONDS
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ from traindbg.errors import TraindbgError
 from traindbg.records import Dumped, Finding, Gap, RunState
 from traindbg.store.documents import from_document
 from traindbg.store.dumps import load_dumped, read_index
-from traindbg.store.files import reason_of
+from traindbg.store.files import read_json, reason_of, regular_file
 from traindbg.store.folder import read_command
 from traindbg.store.liveness import is_alive
 from traindbg.store.part import FINDINGS_FILE, PART_NAME, STATUS_FILE, PartStatus, Segment
@@ -83,7 +82,7 @@ class Run:
             path = part.path / FINDINGS_FILE
             try:
                 if part.status.findings:
-                    found += [(part, each) for each in from_document(list[Finding], json.loads(path.read_bytes()))]
+                    found += [(part, each) for each in from_document(list[Finding], read_json(path))]
             except (OSError, ValueError) as error:
                 self.note_damage(path, error)
         return found if len(self.parts) < 2 else [*without_victims(found), *compare_replicas(self)]
@@ -164,6 +163,7 @@ class Run:
                 if wanted and segment not in done:
                     path = part.path / os.path.basename(segment.file)
                     try:
+                        regular_file(path)
                         done[segment] = read(path, segment)
                     except (OSError, ValueError) as error:
                         failures[path] = error
@@ -180,9 +180,9 @@ class Run:
     def _read_status(self, part: Path) -> PartStatus | None:
         path = part / STATUS_FILE
         try:
-            status = from_document(PartStatus, json.loads(path.read_bytes()))
+            status = from_document(PartStatus, read_json(path))
             if status.state == "running" and not is_alive(part, status.lock_kernel, status.updated):
-                status = from_document(PartStatus, json.loads(path.read_bytes()))  # It may have just ended well.
+                status = from_document(PartStatus, read_json(path))  # It may have just ended well.
                 return replace(status, state="killed") if status.state == "running" else status
             return status
         except (OSError, ValueError) as error:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from traindbg.records import Finding
 from traindbg.store.documents import from_document
+from traindbg.store.files import read_json
 from traindbg.store.fingerprints import FINGERPRINTS_FILE, REPLICATED, Fingerprints
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def _groups(run: Run) -> Iterator[list[_Replica]]:
     members: defaultdict[str, list[_Replica]] = defaultdict(list)
     for part in run.parts:
         try:
-            prints = from_document(dict[str, Fingerprints], json.loads((part.path / FINGERPRINTS_FILE).read_bytes()))
+            prints = from_document(dict[str, Fingerprints], read_json(part.path / FINGERPRINTS_FILE))
         except (OSError, ValueError):
             continue
         for group, each in prints.items():
