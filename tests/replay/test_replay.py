@@ -192,6 +192,10 @@ def test_arguments_are_checked_first(op, args, cause, altered, replay):
     assert cause in replay(run)["explanation"][0]
 
 
+def test_the_size_of_an_op_without_tensors_is_found_without_running_it(altered, replay):
+    assert "the limit is" in replay(altered(op="aten.normal.float_float", args=[0.0, 1.0, [1 << 50]]))["explanation"][0]
+
+
 @pytest.mark.parametrize(
     "args", [[{"torch": "load"}], [{"eval": "1"}], [tensor("input0", -4, 1)], [tensor("gone", 1)], [INPUT, INPUT], 7]
 )

@@ -77,6 +77,8 @@ def check_arguments(op: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
         size = math.prod(named["log_probs"].shape[:2]) * (2 * int(max(named["target_lengths"])) + 1)
     else:
         args, kwargs = swap_leaves((args, kwargs), (Tensor, torch.device), _on_meta)
+        if "device" in internals.argument_names(op):  # An op that takes no tensor would otherwise run for real.
+            kwargs = kwargs | {"device": torch.device("meta")}
         size = sum(result.numel() for result in tensors_in(op(*args, **kwargs)))
     if size > MAX_RESULT_ELEMENTS:
         raise NotAllowed(f"{op} would make {size:,} elements, and the limit is {MAX_RESULT_ELEMENTS:,}.")
