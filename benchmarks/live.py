@@ -46,17 +46,17 @@ def listening_cost(job: Job, clock: Clock) -> tuple[float, float]:
     """A step's seconds, and the share that is added on the job's thread and the listening one together."""
     (thread,) = [each for each in threading.enumerate() if each.name == "traindbg-live"]
     thread_clock = time.pthread_getcpuclockid(thread.ident or 0)
-    listening = clock.on_next_step
-    deaf = [each for each in listening if not isinstance(getattr(each, "__self__", None), Live)]
+    listening = clock.on_next_step.all
+    deaf = tuple(each for each in listening if not isinstance(getattr(each, "__self__", None), Live))
     assert len(deaf) == len(listening) - 1
     began, pairs = time.clock_gettime(thread_clock), []
     for pair in range(PAIRS):
         seconds = {}
         for listens in (True, False) if pair % 2 else (False, True):
-            clock.on_next_step = listening if listens else deaf
+            clock.on_next_step.all = listening if listens else deaf
             seconds[listens] = job.step()
         pairs.append(seconds)
-    clock.on_next_step = listening
+    clock.on_next_step.all = listening
     step = median(each[False] for each in pairs)
     beside = (time.clock_gettime(thread_clock) - began) / (2 * PAIRS)
     return step, (median(each[True] - each[False] for each in pairs) + beside) / step

@@ -13,7 +13,7 @@ from traindbg.analysis.choices import frame_text
 from traindbg.analysis.items import Node
 from traindbg.errors import TraindbgError
 from traindbg.spreadsheets import as_text
-from traindbg.store.files import reason_of, whole_file
+from traindbg.store.files import refusing_unwritable, whole_file
 
 if TYPE_CHECKING:
     from traindbg.analysis.catalogue import Catalogue
@@ -64,11 +64,12 @@ def export(nodes: Sequence[Node], path: Path) -> None:
     write = {".csv": _write_csv, ".dot": _write_dot}.get(path.suffix.lower())
     if write is None:
         raise TraindbgError(f"A graph is exported as .csv or .dot, and {path} is named as neither.")
-    try:
-        with whole_file(path) as temporary, temporary.open("w", -1, "utf-8", "backslashreplace", "") as file:
-            write(nodes, file)
-    except OSError as error:
-        raise TraindbgError(f"Cannot write {path}: {reason_of(error)}.") from error
+    with (
+        refusing_unwritable(path),
+        whole_file(path) as temporary,
+        temporary.open("w", -1, "utf-8", "backslashreplace", "") as file,
+    ):
+        write(nodes, file)
 
 
 def _write_csv(nodes: Sequence[Node], file: TextIO) -> None:

@@ -17,6 +17,7 @@ from traindbg.capture.flow import Flow
 from traindbg.capture.gate import Gate
 from traindbg.capture.gradient_tools import GradientTools
 from traindbg.capture.judge import Judge
+from traindbg.capture.kernel_gaps import add_kernel_gaps, warm_up_kernel
 from traindbg.capture.lineage.recorder import Recorder
 from traindbg.capture.lineage.training import Training
 from traindbg.capture.live.live import Live
@@ -24,6 +25,7 @@ from traindbg.capture.loaders import Loaders
 from traindbg.capture.models import Models
 from traindbg.capture.module_calls import ModuleCalls
 from traindbg.capture.opaque_calls import OpaqueCalls
+from traindbg.capture.optimizer_names import OptimizerNames
 from traindbg.capture.optimizers import Optimizers
 from traindbg.capture.outside_ops import OutsideOps
 from traindbg.capture.parallelism import Parallelism
@@ -37,7 +39,6 @@ from traindbg.capture.weights import Weights
 from traindbg.capture.writes import Writes
 from traindbg.conditions.diagnoses.live import LiveDoctor
 from traindbg.conditions.watches import tuning_of
-from traindbg.kernels.table import warm_up
 from traindbg.records import Gap, Options
 from traindbg.report.terminal import print_alert
 from traindbg.store.writer import RunWriter
@@ -57,17 +58,17 @@ if hasattr(os, "register_at_fork"):
 
 class Attachment:
     def __init__(self, writer: RunWriter, options: Options, lineage: Recorder) -> None:
-        if (reason := warm_up()) is not None:
-            writer.add_gap(Gap("the fast CPU kernel", 0, f"Statistics were taken the slow way: {reason}"))
+        warm_up_kernel(writer)
 
         def report_failure(part: str, error: Exception) -> None:
             writer.add_gap(Gap(part, clock.step, f"Turned off after {type(error).__name__}: {error}"))
 
         scope, sheet, models, tape = Scope(report_failure), Sheet(writer), Models(), Tape()
         clock = Clock(sheet, writer, options.record_every)
-        clock.on_step_end.append(scope.guarded(TAPE, tape.end_step))
+        clock.on_step_end.add(scope.guarded(TAPE, tape.end_step))
+        rescue, names = Rescue(models, writer), OptimizerNames(sheet, clock)
         self._context = context = Context(
-            options, writer, scope, sheet, clock, models, tape, Rescue(models, writer), Weights(sheet)
+            options, writer, scope, sheet, clock, models, tape, rescue, Weights(sheet), names
         )
         self._judge = judge = Judge(context)
         self._probes = probes = Probes(context)
@@ -136,8 +137,12 @@ class Attachment:
             context.scope.guarded(GATE, self._optimizers.finish)()
             context.scope.guarded(GATE, self._judge.finish)(error)
             self._probes.finish()
-            context.scope.guarded(MODULE_STATISTICS, context.clock.finish)()
+            context.scope.guarded(MODULE_STATISTICS, self._finish_rows)()
             context.tape.clear()
+
+    def _finish_rows(self) -> None:
+        self._context.clock.finish()
+        add_kernel_gaps(self._context.writer, self._context.sheet.table)
 
 
 def attach(writer: RunWriter, options: Options, lineage: Recorder) -> Attachment:

@@ -8,18 +8,13 @@ from typing import Literal
 
 from torch.optim import Optimizer
 
+from traindbg.capture.listeners import Listeners
 from traindbg.capture.sheet import Sheet
-from traindbg.conditions.diagnoses import facts
-from traindbg.records import Fact, Gap, TensorName
+from traindbg.records import TensorName
 from traindbg.store.writer import RunWriter
 
 # An optimizer that has not stepped for this many steps is no longer waited for.
 IDLE_STEPS = 8
-
-
-def rate_name(suffix: str, group: int) -> str:
-    """The scalar that holds the learning rate of an optimizer's parameter group."""
-    return f"learning_rate{suffix}" + (f".{group}" if group else "")
 
 
 class Clock:
@@ -30,19 +25,22 @@ class Clock:
         self._record_every = record_every
         self.driver: Literal["calls", "backward", "optimizers"] = "calls"
         self.has_stepped = False  # Whether any optimizer has.
-        self.on_before_update: list[Callable[[], object]] = []  # With no update, called as the step ends.
-        self.on_next_step: list[Callable[[], object]] = []  # Also when a step turns out to have ended earlier.
-        self.on_step_end: list[Callable[[], object]] = []
+        self.on_before_update: Listeners[[]] = Listeners()  # With no update, called as the step ends.
+        self.on_next_step: Listeners[[]] = Listeners()  # Also when a step turns out to have ended earlier.
+        self.on_step_end: Listeners[[]] = Listeners()
         self._sheet, self._writer = sheet, writer
         self._last_used: weakref.WeakKeyDictionary[Optimizer, int | None] = weakref.WeakKeyDictionary()
         self._stepped: set[int] = set()
-        self._suffixes: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
         self._weighed: set[TensorName] = set()
 
     @property
     def is_mid_update(self) -> bool:
         """Whether one of the step's optimizers has stepped, and another is awaited."""
         return bool(self._stepped)
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return list(self._last_used)
 
     def optimizer_exists(self, optimizer: Optimizer) -> None:
         self._last_used.setdefault(optimizer, None)
@@ -75,20 +73,20 @@ class Clock:
         self.driver = "backward"
 
     def before_update(self) -> None:
-        for callback in self.on_before_update:
+        for callback in self.on_before_update.all:
             callback()
 
     def end_step(self) -> None:
         self._sheet.hand_over(self.step, ends_step=True)
         self._next_step()
-        for callback in self.on_step_end:
+        for callback in self.on_step_end.all:
             callback()
 
     def _next_step(self) -> None:
         self._stepped.clear()
         self.step += 1
         self._sheet.is_recording = self.step % self._record_every == 0
-        for callback in self.on_next_step:
+        for callback in self.on_next_step.all:
             callback()
 
     def is_sampled(self, schedule: Callable[[int], bool]) -> bool:
@@ -97,20 +95,6 @@ class Clock:
             return schedule(self.step)
         since = range(self.step, max(self.step - self._record_every, -1), -1)
         return self._sheet.is_recording and any(map(schedule, since))
-
-    def suffix_of(self, optimizer: Optimizer) -> str:
-        """For the names of a stepping optimizer's scalars: nothing for the first, then `#2`."""
-        if optimizer not in self._suffixes:
-            taken = set(self._suffixes.values())
-            suffixes = ("" if number == 1 else f"#{number}" for number in range(1, len(taken) + 2))
-            self._suffixes[optimizer] = next(suffix for suffix in suffixes if suffix not in taken)
-            self._sheet.facts.append(Fact(facts.OPTIMIZER, text=type(optimizer).__name__))
-        return self._suffixes[optimizer]
-
-    def optimizers(self) -> list[tuple[Optimizer, str | None]]:
-        """Each with its suffix, which is None until it has stepped. Those that have come last."""
-        idle = [(optimizer, None) for optimizer in self._last_used if optimizer not in self._suffixes]
-        return [*idle, *self._suffixes.items()]
 
     def model_returned(self, *, counts: bool) -> None:
         if self.driver == "calls" and counts:
@@ -137,12 +121,6 @@ class Clock:
         self._sheet.is_recording = True  # What there is of a step that was cut short is worth having.
         self._sheet.hand_over(self.step, ends_step=False)
         self._sheet.outbox.drain(wait=True)
-        if skipped := self._sheet.table.skipped_in_graphs:
-            self._writer.add_gap(Gap("CUDA graphs", 0, f"{skipped:,} tensors inside captured graphs were not watched"))
-        for device, reason in self._sheet.table.fallbacks.items():
-            self._writer.add_gap(
-                Gap(f"the fast kernel on {device}", 0, f"Statistics were taken the slow way: {reason}")
-            )
 
     def _start_training(self, driver: Literal["backward", "optimizers"]) -> None:
         if self.driver == "calls" and self.step:

@@ -8,6 +8,7 @@ from traindbg.capture.clock import Clock
 from traindbg.capture.crew import Crew
 from traindbg.capture.listeners import ModuleListeners
 from traindbg.capture.models import Models
+from traindbg.capture.optimizer_names import OptimizerNames
 from traindbg.capture.rescue import Rescue
 from traindbg.capture.scope import Scope
 from traindbg.capture.sheet import Sheet
@@ -36,5 +37,6 @@ class Context:
     tape: Tape
     rescue: Rescue
     weights: Weights
+    optimizer_names: OptimizerNames
     crew: Crew = field(default_factory=Crew)
     modules: ModuleListeners = field(default_factory=ModuleListeners)

@@ -14,10 +14,10 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from traindbg import torch_internals as internals
-from traindbg.capture.clock import rate_name
 from traindbg.capture.context import Context
 from traindbg.capture.judge import Judge
 from traindbg.capture.models import Weight
+from traindbg.capture.optimizer_names import rate_name
 from traindbg.capture.probes.probes import Probes
 from traindbg.capture.scaling import SkipStreak
 from traindbg.capture.weights import Named, Spoilt
@@ -95,7 +95,7 @@ class Gate:
         stepping.evaluations += 1
         gradients = [tensor.grad for _, tensor in named]
         stepping.updated = [pair for pair, gradient in zip(named, gradients, strict=True) if gradient is not None]
-        worse, spoilt, norm = context.weights.examine(named, gradients, fetch=bool(context.clock.on_before_update))
+        worse, spoilt, norm = context.weights.examine(named, gradients, fetch=bool(context.clock.on_before_update.all))
         self._judge_last_update(worse)
         # A fused optimizer is handed gradients that are still scaled, and skips by itself.
         if (carried := getattr(optimizer, "grad_scale", None)) is not None and (
@@ -164,7 +164,7 @@ class Gate:
     def _know(self, optimizer: Optimizer) -> _Known:
         known = self._known.get(optimizer)
         if known is None:
-            known = self._known[optimizer] = _Known(self._context.clock.suffix_of(optimizer))
+            known = self._known[optimizer] = _Known(self._context.optimizer_names.suffix_of(optimizer))
         return known
 
     def _named_parameters(self, optimizer: Optimizer, known: _Known) -> list[Named]:

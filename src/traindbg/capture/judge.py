@@ -51,7 +51,7 @@ class Judge:
         self._trial: Cause | None = None
         self._raised_in: Call | None = None
         self._keeps_passes = True
-        context.clock.on_step_end.append(self._end_step)
+        context.clock.on_step_end.add(self._end_step)
 
     def backward_begins(self, backward: Pass, *, frees_graph: bool) -> None:
         for call in lineage(backward.roots, lambda call: call.requires_grad):
@@ -75,7 +75,7 @@ class Judge:
         # sharded gradients may not be there yet.
         if not (is_full or (len(self.passes) > 1 and not context.clock.is_mid_update and not _is_distributed())):
             return
-        groups = (group for optimizer, _ in context.clock.optimizers() for group in optimizer.param_groups)
+        groups = (group for optimizer in context.clock.optimizers for group in optimizer.param_groups)
         gradients = [each.grad for group in groups for each in group["params"] if each.grad is not None]
         if not (is_full or (gradients and not context.sheet.table.rows_arrive_late(gradients[0]))):
             return

@@ -26,6 +26,10 @@ class Listeners(Generic[Arguments]):
     def discard(self, listener: Callable[Arguments, object]) -> None:
         self.all = tuple(each for each in self.all if each != listener)
 
+    def put_last(self, listener: Callable[Arguments, object], *, wanted: bool) -> None:
+        """After all the others; or, if it is not wanted, nowhere."""
+        self.all = (*(each for each in self.all if each != listener), *[listener] * wanted)
+
     def tell(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
         for listener in self.all:
             listener(*args, **kwargs)

@@ -45,7 +45,7 @@ class ModuleCalls:
         self._latest: tuple[weakref.ref[Tensor], int, object, int, Targets | None] | None = None
         self._gradient_lock = RLock()
         self._on_gradient = context.scope.guarded(MODULE_STATISTICS, self._record_gradient)
-        context.clock.on_step_end.append(self._weighed.clear)
+        context.clock.on_step_end.add(self._weighed.clear)
 
     def install(self, cleanup: ExitStack) -> None:
         patch(cleanup, nn.Module, "__call__", self._wrap)

@@ -53,7 +53,7 @@ class Parallelism:
         context.writer.claim_rank(context.crew.rank)
         if context.crew.size > 1 and not self._is_listening:
             self._is_listening = True
-            context.clock.on_before_update.append(context.scope.guarded(RANKS, self._describe))
+            context.clock.on_before_update.add(context.scope.guarded(RANKS, self._describe))
             fingerprinter = Fingerprinter(context.writer.part, context.options.ignore, ReplicaAlarm(context.crew))
             context.writer.listen(fingerprinter, RANKS)
 

@@ -17,7 +17,7 @@ from traindbg.conditions.measurements import (
     Measurement,
     RangeShare,
     RelativeChange,
-    measurement_for,
+    needs_of,
 )
 from traindbg.conditions.selection import Activations, selects
 from traindbg.conditions.watches import Watch
@@ -44,7 +44,7 @@ class Measurer:
         self._previous: dict[TensorName, _Previous] = {}
 
     def set(self, watches: Sequence[Watch]) -> None:
-        self._needs = [(watch, needed) for watch in watches if (needed := measurement_for(watch)) is not None]
+        self._needs = needs_of(watches)
         self._wanted.clear()
         self._previous = {name: copy for name, copy in self._previous.items() if _needs_previous(self._wanted_of(name))}
 

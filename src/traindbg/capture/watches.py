@@ -10,7 +10,6 @@ from typing import Any
 from torch.amp import GradScaler
 
 from traindbg import torch_internals as internals
-from traindbg.capture.clock import Clock
 from traindbg.capture.context import Context
 from traindbg.capture.judge import Judge
 from traindbg.capture.probes.layers import describe
@@ -70,7 +69,7 @@ class Watches:
                 self._watcher_for(self._action_of(watch)).add([watch], step + lacks_measurements, facts)
         self.pausing = [watch for watch in now if watch.action == "pause"]
         self._pausing_hit = self._pausing_hit if self.pausing else None
-        listen_before_update(context.clock, self._halt, wanted="halt" in map(self._action_of, now))
+        context.clock.on_before_update.put_last(self._halt, wanted="halt" in map(self._action_of, now))
         self.measurer.activations.learn(facts)
         self.measurer.set(now)
         (context.sheet.on_row.add if self.measurer.is_needed else context.sheet.on_row.discard)(self._measure)
@@ -143,11 +142,6 @@ class _Gate:
 
     def finish(self) -> None:
         self._watcher.finish()
-
-
-def listen_before_update(clock: Clock, callback: Callable[[], object], *, wanted: bool) -> None:
-    """Puts it last, or takes it out. In a new list, because the job may be paused in the old one."""
-    clock.on_before_update = [each for each in clock.on_before_update if each is not callback] + [callback] * wanted
 
 
 def _noting_scale(original: Callable[..., Any], measurer: Measurer) -> Callable[..., Any]:

@@ -16,7 +16,7 @@ from traindbg.conditions.measurements import (
     Measurement,
     RangeShare,
     RelativeChange,
-    measurement_for,
+    needs_of,
 )
 from traindbg.conditions.selection import Activations, selects
 from traindbg.conditions.watches import Watch
@@ -39,7 +39,7 @@ class DumpMeasurer:
         self, run: Run, part: Part, watches: Sequence[Watch], tensors: Tensors, activations: Activations
     ) -> None:
         self._run, self._part, self._tensors, self._activations = run, part, tensors, activations
-        self._needs = [(watch, needed) for watch in watches if (needed := measurement_for(watch)) is not None]
+        self._needs = needs_of(watches)
         self._measure = cache(self._measure_once)
 
     def completed(self, block: Block) -> Block:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from traindbg.conditions.catalogue import RANGE_BOUNDS
@@ -60,3 +61,7 @@ def measurement_for(watch: Watch) -> Measurement | None:
     if "relative_change" in statistics:
         return RelativeChange.of(watch)
     return MeanChange() if "abs_mean_update_ratio" in statistics else None
+
+
+def needs_of(watches: Iterable[Watch]) -> list[tuple[Watch, Measurement]]:
+    return [(watch, needed) for watch in watches if (needed := measurement_for(watch)) is not None]

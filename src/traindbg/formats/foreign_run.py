@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -12,7 +11,7 @@ from traindbg.formats.cache import cached_index
 from traindbg.formats.folder import FILE_ERRORS, Folder, problem_of
 from traindbg.formats.layouts import Format
 from traindbg.records import Dumped
-from traindbg.store.files import write_json
+from traindbg.store.files import read_json, write_json
 from traindbg.store.reader import Run
 
 if TYPE_CHECKING:
@@ -60,7 +59,7 @@ class ForeignRun(Run):
         return cast("Reader", import_module(f"traindbg.formats.{self.format.reader}"))
 
     def _open_index(self, index: Path) -> list[tuple[str, str]]:
-        contents = json.loads((index / _CONTENTS_FILE).read_bytes())
+        contents = read_json(index / _CONTENTS_FILE)
         if contents["sizes"] != _sizes(index):
             raise ValueError("The index is not as it was written.")
         super().__init__(index)

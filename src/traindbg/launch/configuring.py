@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import shutil
 from collections.abc import Sequence
@@ -19,7 +18,7 @@ from traindbg.settings.properties import Property
 from traindbg.settings.resolved import Settings, SettingsFile
 from traindbg.settings.source import Entry, Source, naming_origin
 from traindbg.settings.table import SETTINGS, Setting, find_setting, setting_named
-from traindbg.store.files import reason_of, whole_file, write_json
+from traindbg.store.files import read_json, reason_of, whole_file, write_json
 from traindbg.store.folder import RUN_FILE
 
 
@@ -38,7 +37,7 @@ def announce_settings(folder: Path, settings: Settings) -> None:
         for notice in settings.notices:
             print_notice(notice)
     with suppress(OSError, ValueError):  # The run is worth having without them.
-        header = json.loads((folder / RUN_FILE).read_bytes())
+        header = read_json(folder / RUN_FILE)
         write_json(folder / RUN_FILE, {**header, "settings": settings.describe()})
 
 

@@ -13,10 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from traindbg.errors import TraindbgError
 from traindbg.launch.rank_writer import rank_from_environment
-from traindbg.store.files import reason_of
-from traindbg.store.folder import DEFAULT_ROOT, create_run
+from traindbg.store.files import locked_folder
+from traindbg.store.folder import DEFAULT_ROOT, already_in_use, cannot_create, create_run
 
 _MARK = ".launch"
 _MANY_MACHINES = re.compile(r" --(?:nnodes|num[-_]machines)[ =](?!1 |1:1 )")
@@ -66,9 +65,7 @@ class SharedFolder:
             self.path = _join_default(seat, command) if out is None else _join(seat, out, command)
             self._mark = os.open(self.path / seat.file, os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
-            raise TraindbgError(
-                f"Cannot create a run folder at {out or DEFAULT_ROOT}: {reason_of(error)}. Choose another with --out."
-            ) from error
+            raise cannot_create(out, error) from error
         with suppress(OSError):
             fcntl.flock(self._mark, fcntl.LOCK_SH | fcntl.LOCK_NB)
 
@@ -88,25 +85,19 @@ def _join(seat: Seat, out: Path, command: list[str]) -> Path:
     names = os.listdir(out) if out.exists() else []
     others = [Seat(*words[1:]) for name in names if (words := name.split("-"))[0] == _MARK and len(words) == 5]
     if names and not (others and seat.may_join(others)):
-        raise TraindbgError(f"{out} is already in use. A run needs a new or empty folder.")
+        raise already_in_use(out)
     out.mkdir(parents=True, exist_ok=True)
     (out / seat.file).touch()  # Before any other file, so that a rank which comes now does not take it for used.
     return create_run(out, command, is_shared=True)
 
 
 def _join_default(seat: Seat, command: list[str]) -> Path:
-    DEFAULT_ROOT.mkdir(exist_ok=True)
-    root = os.open(DEFAULT_ROOT, os.O_RDONLY)
-    try:
-        with suppress(OSError):
-            fcntl.flock(root, fcntl.LOCK_EX)
+    with locked_folder(DEFAULT_ROOT):
         for mark in DEFAULT_ROOT.glob(f"*/{_MARK}-*-{seat.launcher}-*"):
             return mark.parent.resolve()
         folder = create_run(None, command)
         (folder / seat.file).touch()
         return folder
-    finally:
-        os.close(root)
 
 
 def _digest(text: str) -> str:

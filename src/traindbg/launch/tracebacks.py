@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from types import TracebackType
 
-_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+from traindbg.package import OUR_FOLDER
 
 
 def strip_our_frames(error: BaseException) -> None:
@@ -28,7 +27,7 @@ def strip_our_frames(error: BaseException) -> None:
 def _without_our_frames(entry: TracebackType | None) -> TracebackType | None:
     kept: list[TracebackType] = []
     while entry is not None:
-        if _file(entry).startswith(_PACKAGE_FOLDER):
+        if _file(entry).startswith(OUR_FOLDER):
             # Python hides the import system's frames, but not those that lead to our import hook.
             while kept and _file(kept[-1]).startswith("<frozen importlib._bootstrap"):
                 kept.pop()

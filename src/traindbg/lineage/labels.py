@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
-import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from traindbg.errors import TraindbgError
 from traindbg.formats.opening import is_run
 from traindbg.store.documents import from_document, to_document
-from traindbg.store.files import reason_of, write_json
+from traindbg.store.files import locked_folder, reason_of, refusing_unwritable, write_json
 from traindbg.store.folder import RUN_FILE
 from traindbg.store.user_folders import place_for
 
@@ -54,31 +51,15 @@ def change_labels(
     if remark is not None and len(remark) > MAX_REMARK_LENGTH:
         raise TraindbgError(f"A remark has at most {MAX_REMARK_LENGTH:,} characters, and this has {len(remark):,}.")
     file = _file_of(folder)
-    try:
-        with _locked(file.parent):
-            before = read_labels(folder)
-            tags = {tag.casefold(): tag for tag in (*before.tags, *added) if tag.casefold() not in removed}
-            if len(tags) > MAX_TAGS:
-                raise TraindbgError(f"A run has at most {MAX_TAGS} tags.")
-            labels = Labels(list(tags.values()), before.remark if remark is None else remark.strip())
-            write_json(file, to_document(labels))
-    except OSError as error:
-        raise TraindbgError(f"Cannot write {file}: {reason_of(error)}.") from error
+    with refusing_unwritable(file), locked_folder(file.parent):
+        before = read_labels(folder)
+        tags = {tag.casefold(): tag for tag in (*before.tags, *added) if tag.casefold() not in removed}
+        if len(tags) > MAX_TAGS:
+            raise TraindbgError(f"A run has at most {MAX_TAGS} tags.")
+        labels = Labels(list(tags.values()), before.remark if remark is None else remark.strip())
+        write_json(file, to_document(labels))
     return labels
 
 
 def _file_of(folder: Path) -> Path:
     return folder / LABELS_FILE if (folder / RUN_FILE).is_file() else place_for("data", "labels", folder)
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """So that two changes at once are both kept."""
-    folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)

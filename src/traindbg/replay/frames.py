@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 import torch
 
+from traindbg.package import OUR_FOLDER
 from traindbg.records import Source
 from traindbg.store.masking import mask_text
 
 _NEIGHBOURS = 2
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
@@ -60,7 +60,7 @@ class Place(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def author_of(file: str) -> Author:
-    if file.startswith(_OURS):
+    if file.startswith(OUR_FOLDER):
         return Author.TRAINDBG
     if file.startswith((_TORCH, "<eval_with_key>")) or "torchinductor" in file:
         return Author.TORCH

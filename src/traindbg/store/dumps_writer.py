@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import errno
-import json
-import math
 import re
 import shutil
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count, groupby
@@ -18,16 +16,16 @@ from typing import NamedTuple
 
 from traindbg.endpoints.endpoint import Endpoint
 from traindbg.records import Dumped, DumpOptions, Gap
-from traindbg.store.dumps import DUMPS_FOLDER, SAFETENSORS_CODES, append_to_index, read_index, replace_index
-from traindbg.store.files import reason_of
+from traindbg.store.dumps import DUMPS_FOLDER, append_to_index, read_index, replace_index
+from traindbg.store.files import read_json, reason_of
 from traindbg.store.folder import RUN_FILE
+from traindbg.store.tensor_files import Content, write_safetensors
 from traindbg.store.writer import RunWriter
 
 DUMPS = "the dumps"
 FLUSH_SECONDS = 0.5
-CLOSE_SECONDS = 30.0  # For each `_PIECE_BYTES`, so that a slow disk is told from one that hangs.
+CLOSE_SECONDS = 30.0  # For each piece of a file, so that a slow disk is told from one that hangs.
 SPARED_BYTES = 1 << 30  # Of the disk, or a twentieth of a small one: the job needs room for its checkpoints.
-_PIECE_BYTES = 32 << 20
 _WAKE_BYTES = 16 << 20  # Worth a file, which is then written while the job copies the next.
 _BYTES_PER_ENTRY = 200  # In its file's header and in the index.
 _FOLD = None  # The marker that keeps a fold in order with the tensors.
@@ -47,12 +45,6 @@ class Entry:
     call_if_folded: int | None = None  # None if step 0 has no use for it.
 
 
-class Content(NamedTuple):
-    dtype: str
-    shape: tuple[int, ...]
-    data: memoryview  # Of bytes, in row-major order.
-
-
 class _Queued(NamedTuple):
     entry: Entry
     name: str
@@ -65,24 +57,6 @@ class _File(NamedTuple):
     path: Path
     size: int
     tensors: list[tuple[Entry, str, str, tuple[int, ...], str]]  # With name, dtype, shape and key.
-
-
-def write_safetensors(path: Path, tensors: Mapping[str, Content], on_progress: Callable[[], object] = object) -> None:
-    """Unlike the library's own writer, this takes any dtype, and lets the job's thread run meanwhile."""
-    # Wide elements come first, so that each tensor is aligned.
-    ordered = sorted(tensors.items(), key=lambda pair: -(len(pair[1].data) // (math.prod(pair[1].shape) or 1)))
-    header, offset = {}, 0
-    for key, (dtype, shape, data) in ordered:
-        code, shape = (SAFETENSORS_CODES[dtype], shape) if dtype in SAFETENSORS_CODES else ("U8", (len(data),))
-        header[key] = {"dtype": code, "shape": shape, "data_offsets": [offset, offset := offset + len(data)]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with open(path, "wb", buffering=1 << 18) as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for _, (_, _, data) in ordered:
-            for start in range(0, len(data), _PIECE_BYTES):
-                file.write(data[start : start + _PIECE_BYTES])
-                on_progress()
 
 
 class DumpWriter:
@@ -186,7 +160,7 @@ class DumpWriter:
             self._folder = self._writer.part / DUMPS_FOLDER
             self._folder.mkdir(exist_ok=True)
         elif self._folder is None:
-            created = json.loads((self._writer.folder / RUN_FILE).read_bytes())["created"]  # The same for all ranks.
+            created = read_json(self._writer.folder / RUN_FILE)["created"]  # The same for all ranks.
             time = re.sub(r"\D", "", created)[:14]
             self._folder = Path(self._options.path or "", time, self._writer.part.name).absolute()
             self._folder.mkdir(parents=True, exist_ok=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import json
 import os
 import stat
@@ -9,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from traindbg.errors import TraindbgError
 
 
 @contextmanager
@@ -22,6 +25,19 @@ def whole_file(path: Path) -> Iterator[Path]:
         with suppress(OSError):
             temporary.unlink()
         raise
+
+
+@contextmanager
+def locked_folder(folder: Path) -> Iterator[None]:
+    """Makes it if need be, and lets one process at a time in. A file system without locks lets in all."""
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def write_json(path: Path, document: object) -> None:
@@ -43,6 +59,15 @@ def regular_file(path: Path) -> os.stat_result:
     if not stat.S_ISREG(status.st_mode):  # Opening a pipe would never return, nor would reading a device.
         raise ValueError("It is no regular file.")
     return status
+
+
+@contextmanager
+def refusing_unwritable(path: Path) -> Iterator[None]:
+    """For a file that the user asked for: a failure to write it is theirs to mend."""
+    try:
+        yield
+    except OSError as error:
+        raise TraindbgError(f"Cannot write {path}: {reason_of(error)}.") from error
 
 
 def reason_of(error: BaseException) -> str:

@@ -27,9 +27,17 @@ def create_run(out: Path | None, command: list[str], *, is_shared: bool = False)
         write_json(folder / RUN_FILE, {"format": FORMAT, "created": created, "command": masked})
         return folder.resolve()
     except OSError as error:
-        raise TraindbgError(
-            f"Cannot create a run folder at {out or DEFAULT_ROOT}: {reason_of(error)}. Choose another with --out."
-        ) from error
+        raise cannot_create(out, error) from error
+
+
+def cannot_create(out: Path | None, error: OSError) -> TraindbgError:
+    return TraindbgError(
+        f"Cannot create a run folder at {out or DEFAULT_ROOT}: {reason_of(error)}. Choose another with --out."
+    )
+
+
+def already_in_use(out: Path) -> TraindbgError:
+    return TraindbgError(f"{out} is already in use. A run needs a new or empty folder.")
 
 
 def mask_in_command(folder: Path, secrets: Collection[str]) -> None:
@@ -68,7 +76,7 @@ def _why_not_a_run(folder: Path) -> str:
 
 def _unused_folder(out: Path) -> Path:
     if out.exists() and (not out.is_dir() or os.listdir(out)):
-        raise TraindbgError(f"{out} is already in use. A run needs a new or empty folder.")
+        raise already_in_use(out)
     out.mkdir(parents=True, exist_ok=True)
     return out
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from traindbg.records import Node
 from traindbg.store.documents import from_document, to_document
-from traindbg.store.files import write_json
+from traindbg.store.files import read_json, write_json
 
 if TYPE_CHECKING:
     from traindbg.store.reader import Run
@@ -23,11 +22,11 @@ def write_graph(part: Path, nodes: Sequence[Node]) -> None:
 
 def read_graph(run: Run, rank: int | None = None) -> list[Node]:
     """Of that rank's latest attempt that has one, or of the first rank that has one."""
-    for part in sorted(run.parts, key=lambda part: (part.status.rank, -part.status.started)):
+    for part in run.parts_by_precedence():
         path = part.path / GRAPH_FILE
         if rank in (None, part.status.rank) and path.exists():
             try:
-                return from_document(list[Node], json.loads(path.read_bytes()))
+                return from_document(list[Node], read_json(path))
             except (OSError, ValueError) as error:
                 run.note_damage(path, error)
     return []

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from traindbg.store.documents import from_document, to_document
-from traindbg.store.files import write_json
-from traindbg.store.reader import Part, Run
+from traindbg.store.files import read_json, write_json
+from traindbg.store.reader import Run
 
 LINEAGE_FILE = "lineage.json"
 CODE_FILE = "code.json"  # Apart, so that listing runs reads no source.
@@ -84,19 +83,15 @@ def write_code(part: Path, code: Code) -> None:
 
 def read_lineage(run: Run) -> Lineage:
     """That of the first rank's latest attempt, with all parts' checkpoints. Empty for a run that has none."""
-    found = [each for part in _first_rank_first(run) if (each := _read(run, part.path / LINEAGE_FILE, Lineage))]
+    found = [each for part in run.parts_by_precedence() if (each := _read(run, part.path / LINEAGE_FILE, Lineage))]
     if len(found) < 2:
         return found[0] if found else Lineage()
     return replace(found[0], checkpoints=list(dict.fromkeys(each for one in found for each in one.checkpoints)))
 
 
 def read_code(run: Run) -> Code:
-    found = (_read(run, part.path / CODE_FILE, Code) for part in _first_rank_first(run))
+    found = (_read(run, part.path / CODE_FILE, Code) for part in run.parts_by_precedence())
     return next(filter(None, found), Code())
-
-
-def _first_rank_first(run: Run) -> list[Part]:
-    return sorted(run.parts, key=lambda part: (part.status.rank, -part.status.started))
 
 
 def _read(run: Run, path: Path, kind: type[Record]) -> Record | None:
@@ -105,7 +100,7 @@ def _read(run: Run, path: Path, kind: type[Record]) -> Record | None:
             return None
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ValueError("too large")
-        document = json.loads(path.read_bytes())
+        document = read_json(path)
         _check_depth(document)
         return from_document(kind, document)
     except (OSError, ValueError, RecursionError) as error:

@@ -191,6 +191,10 @@ class Run:
                 self.note_damage(path, error)
             return None
 
+    def parts_by_precedence(self) -> list[Part]:
+        """The first rank first, and a rank's latest attempt first."""
+        return sorted(self.parts, key=lambda part: (part.status.rank, -part.status.started))
+
     def note_damage(self, path: Path, error: Exception) -> None:
         is_system_error = isinstance(error, OSError) and error.errno
         problem = f"cannot be read: {reason_of(error)}" if is_system_error else "is cut short or damaged"

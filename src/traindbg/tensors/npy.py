@@ -9,7 +9,7 @@ from pathlib import Path
 from numpy.lib import format as npy_format
 
 from traindbg.errors import TraindbgError
-from traindbg.store.files import reason_of, whole_file
+from traindbg.store.files import refusing_unwritable, whole_file
 from traindbg.tensors.chunks import Array, chunks, exact, numpy_dtype
 
 
@@ -26,9 +26,6 @@ def save_npy(array: Array, path: Path) -> str:
     """Returns the dtype that was written."""
     if path.suffix.lower() != ".npy":
         raise TraindbgError(f"A tensor is saved as a .npy file, and {path} is not named as one.")
-    try:
-        with whole_file(path) as temporary, temporary.open("wb") as file:
-            file.writelines(npy_pieces(array))
-    except OSError as error:
-        raise TraindbgError(f"Cannot write {path}: {reason_of(error)}.") from error
+    with refusing_unwritable(path), whole_file(path) as temporary, temporary.open("wb") as file:
+        file.writelines(npy_pieces(array))
     return numpy_dtype(array.dtype).name

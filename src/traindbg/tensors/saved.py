@@ -8,9 +8,9 @@ from safetensors import SafetensorError, safe_open
 
 from traindbg.errors import TraindbgError
 from traindbg.records import Dumped, Finding
-from traindbg.store.dumps import map_tensor
 from traindbg.store.files import reason_of
 from traindbg.store.reader import Run
+from traindbg.store.tensor_files import map_tensor
 
 
 def saved_tensors(run: Run) -> list[Dumped]:

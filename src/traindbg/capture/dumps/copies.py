@@ -11,7 +11,7 @@ from torch import Tensor
 from traindbg import torch_internals as internals
 from traindbg.kernels import streams
 from traindbg.kernels.contents import UnreadableError, contents_of
-from traindbg.store.dumps_writer import Content
+from traindbg.store.tensor_files import Content
 
 MAX_DENSE_BYTES = 1 << 30  # Of a sparse tensor, which is saved with its zeros.
 

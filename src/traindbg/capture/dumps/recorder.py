@@ -14,8 +14,8 @@ from traindbg.capture.dumps.copies import content_of, dense_parts, host_copy
 from traindbg.endpoints.endpoint import Endpoint
 from traindbg.kernels.contents import REFUSALS
 from traindbg.replay.calls import Call, Held, Operand, Pass
-from traindbg.store.dumps_writer import Content, write_safetensors
 from traindbg.store.files import whole_file
+from traindbg.store.tensor_files import Content, write_safetensors
 
 RECENT = "the recent batches"
 MAX_PARTS = 64

@@ -45,7 +45,7 @@ class Saver:
         if name.role == "output_grad":
             return self.loss_scale
         if name.role == "weight_grad" and self.loss_scale is not None:
-            for optimizer, _ in self._context.clock.optimizers():
+            for optimizer in self._context.clock.optimizers:
                 if (carried := getattr(optimizer, "grad_scale", None)) is not None:  # A fused one unscales by itself.
                     return number_from(carried)
         return None

@@ -41,7 +41,7 @@ class Timeline:
         if not self.is_running:
             self.is_running, self._calls = True, self._sheet.calls
             self._context.modules.entering.add(self.catch_up)
-            self._clock.on_next_step.append(self.catch_up)
+            self._clock.on_next_step.add(self.catch_up)
 
     def may_be_in(self, wants: WantsStep) -> bool:
         clock = self._clock

@@ -11,8 +11,9 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from traindbg.capture.lineage.notes import Action, Notes, add_within_limit
-from traindbg.capture.lineage.sources import OUR_FOLDER, is_users_file, users_modules
+from traindbg.capture.lineage.sources import is_users_file, users_modules
 from traindbg.capture.lineage.values import attributes_of, is_a
+from traindbg.package import OUR_FOLDER
 from traindbg.patching import after, patch
 
 Guard = Callable[[Callable[..., object]], Callable[..., None]]

@@ -11,13 +11,13 @@ from itertools import chain
 from typing import Any
 
 from traindbg.capture.lineage.values import attributes_of
+from traindbg.package import OUR_FOLDER
 from traindbg.store.masking import is_secret_file, mask_command, mask_text
 
 MAX_FILES = 2000
 MAX_FILE_BYTES = 512 << 10
 MAX_TEXT_BYTES = 4 << 20  # Of all files. Further ones get a hash only.
 _SETTINGS_SUFFIXES = (".yaml", ".yml", ".toml")  # A `.json` is as likely to be data.
-OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _NOT_THE_USERS = (OUR_FOLDER, os.path.dirname(os.__file__) + os.sep, os.path.join(sys.prefix, "bin", ""))
 
 

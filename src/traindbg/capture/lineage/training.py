@@ -82,14 +82,14 @@ class Training:
                 cleanup, owner, name, lambda original: internals.never_compiled(wrap(original), nor_its_callees=False)
             )
 
-        clock.on_next_step.append(internals.never_compiled(step_ended, nor_its_callees=True))
+        clock.on_next_step.add(internals.never_compiled(step_ended, nor_its_callees=True))
         self._loaders.on_batch.add(guarded(self._feeds.delivered))
         self._follow_batch()
         listen(DataLoader, "__iter__", self._feeds.pass_begins)
         listen(Optimizer, "__init__", lambda optimizer, _: self._tuning.optimizer_made(optimizer))
         for name in _SCHEDULERS:
             listen(getattr(lr_scheduler, name), "__init__", lambda made, _: self._tuning.scheduler_made(made))
-        for scheduler in instances_of(lr_scheduler.LRScheduler) if clock.optimizers() else ():
+        for scheduler in instances_of(lr_scheduler.LRScheduler) if clock.optimizers else ():
             guarded(self._tuning.scheduler_made)(scheduler)
         for name in internals.CHECKPOINT_OPENERS:
             patch(cleanup, torch.serialization, name, self._wrap_opener)
@@ -152,14 +152,14 @@ class Training:
         self._recorder.follow_libraries()
         self._next_look = clock.step + max(1, min(clock.step, _LONGEST_PAUSE))
         self._note_models()
-        for optimizer, suffix in clock.optimizers():
+        for optimizer, suffix in self._context.optimizer_names.with_suffixes():
             if suffix is not None:
                 self._note_optimizer(optimizer, suffix)
 
     def _finish(self) -> None:
         self._look()
         self._feeds.count_epochs(has_ended=True)
-        for optimizer, _ in self._context.clock.optimizers()[:1]:  # Also when it never came to step.
+        for optimizer, _ in self._context.optimizer_names.with_suffixes()[:1]:  # Also when it never came to step.
             self._note_optimizer(optimizer, "")
         self._notes.curves, self._notes.step = None, partial(int, self._notes.step())
 

@@ -18,7 +18,7 @@ from traindbg.capture.live.looking import Looking
 from traindbg.capture.models import Member
 from traindbg.capture.optimizers import Optimizers
 from traindbg.capture.verdicts import HALTED, Verdicts
-from traindbg.capture.watches import Watches, listen_before_update
+from traindbg.capture.watches import Watches
 from traindbg.session.session import Stop
 from traindbg.session.wire import LIVE
 from traindbg.tensors.lookup import full_name
@@ -45,7 +45,7 @@ class Live:
         cleanup.callback(self._held.let_go)
         cleanup.callback(context.scope.guarded("the end of live control", desk.session.close))
         self._verdicts.pause_here = self._guarded(self._pause_at_fault)
-        context.clock.on_next_step.append(self._next_step)
+        context.clock.on_next_step.add(self._next_step)
         self._listen()
 
     def _guarded(self, function: Callable[..., None]) -> Callable[..., None]:
@@ -82,8 +82,8 @@ class Live:
         modules, pauses_on_hits = context.modules, bool(self._watches.pausing)
         may_pause = pauses_on_hits or context.options.on_fault == "pause"
         (modules.after.add if isinstance(goal, ModuleGoal) else modules.after.discard)(self._on_return)
-        if may_pause or self._on_update in self._clock.on_before_update:
-            listen_before_update(self._clock, self._on_update, wanted=may_pause)
+        if may_pause or self._on_update in self._clock.on_before_update.all:
+            self._clock.on_before_update.put_last(self._on_update, wanted=may_pause)
         is_near = isinstance(goal, ModuleGoal) or (goal is not None and goal.step - self._clock.step <= _HELD_STEPS)
         if is_near or may_pause:
             self._held.hold(with_parameters=is_near or pauses_on_hits)

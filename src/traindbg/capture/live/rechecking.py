@@ -17,7 +17,7 @@ from traindbg.capture.watches import Watches
 from traindbg.capture.weights import weights_of
 from traindbg.conditions.hits import HitLog
 from traindbg.conditions.judging import Judge
-from traindbg.conditions.measurements import measurement_for
+from traindbg.conditions.measurements import needs_of
 from traindbg.conditions.selection import Activations, selects
 from traindbg.conditions.tally import Tally
 from traindbg.kernels.contents import REFUSALS
@@ -79,7 +79,7 @@ def _weights(context: Context) -> Rows:
 
 
 def _missing_facts(rows: Rows, watches: Watches, activations: Activations, versions: Versions) -> list[Fact]:
-    needs = [(watch, needed) for watch in watches.listed.watches if (needed := measurement_for(watch)) is not None]
+    needs = needs_of(watches.listed.watches)
     known, facts = {(fact.key, fact.model, fact.name, fact.call) for fact in rows.facts}, []
     for name, call, *_ in rows.labels:
         wanted = [needed for watch, needed in needs if selects(watch, name, activations)]

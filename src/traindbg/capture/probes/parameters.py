@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from traindbg.capture.clock import rate_name
 from traindbg.capture.context import Context
 from traindbg.capture.models import Model, Weight
+from traindbg.capture.optimizer_names import rate_name
 from traindbg.capture.probes.layers import Reading
 from traindbg.capture.weights import Named, weights_of
 from traindbg.conditions.diagnoses import facts
@@ -29,8 +29,8 @@ class ParameterStates:
 
     def changes(self) -> Iterator[Fact]:
         """To be called before an update, while the gradients are there."""
-        clock, rates, stepped = self._context.clock, {}, set()
-        for optimizer, suffix in clock.optimizers():
+        rates, stepped = {}, set()
+        for optimizer, suffix in self._context.optimizer_names.with_suffixes():
             for number, group in enumerate(optimizer.param_groups):
                 for parameter in group["params"]:
                     rates[id(parameter)] = rate_name(suffix or "", number)

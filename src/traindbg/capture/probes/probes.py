@@ -65,7 +65,7 @@ class Probes:
         self._on_slope = guarded(PROBES, self._measure_slope)
         self.finish = guarded(PROBES, self._record_evaluations)
         context.models.on_member = guarded(PROBES, lambda member, module: self._record(layers.describe(member, module)))
-        context.clock.on_next_step.append(guarded(PROBES, self._next_step))
+        context.clock.on_next_step.add(guarded(PROBES, self._next_step))
 
     def _next_step(self) -> None:
         if self.inspecting:
