@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import pytest
@@ -95,3 +96,30 @@ def test_lost_findings_do_not_pass_for_health(tmp_path, traindbg):
     record(tmp_path, findings=[finding()])
     next(tmp_path.glob("*/findings.json")).write_text("[")
     assert traindbg("report", tmp_path, "--fail-on", "error")[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("saved", "commands"),
+    [
+        ({}, ["ui"]),
+        ({"batch": "batch.safetensors"}, ["tensor", "ui"]),
+        ({"op": "op.safetensors"}, ["replay", "tensor", "ui"]),
+    ],
+)
+def test_the_next_commands_are_those_that_have_something_to_show(tmp_path, traindbg, saved, commands):
+    record(tmp_path, findings=[finding(kind="non_finite", saved=saved)], state="halted")
+    after_verdict = traindbg("report", tmp_path)[1].rpartition("1 error.\n")[2]
+    assert [line.split()[2] for line in after_verdict.splitlines()] == commands
+
+
+def test_a_run_is_found_by_its_listed_name_or_as_the_latest(tmp_path, traindbg, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert traindbg("report")[::2] == (2, "traindbg: Name a RUN folder: there is none in traindbg-runs/.\n")
+    for steps, name in enumerate(["b", "c", "a"], 1):
+        record(tmp_path / "traindbg-runs" / name, steps)
+        os.utime(tmp_path / "traindbg-runs" / name / "run.json", (steps, steps))
+    assert "finished 3 steps" in traindbg("report")[1]
+    assert "finished 2 steps" in traindbg("report", "c")[1]
+    assert traindbg("diff", "a", "c")[0] == 0
+    record(tmp_path / "c", 5)
+    assert "finished 5 steps" in traindbg("report", "c")[1]

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import argparse
 from functools import partial
-from pathlib import Path
 
-from traindbg.cli.arguments import add_json
+from traindbg.cli.arguments import add_json, run_folder
 from traindbg.cli.output import print_json, print_lines
 from traindbg.errors import TraindbgError
 
@@ -18,8 +17,8 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         description="Find the first module output, gradient or weight in which two runs differ, in execution order.",
         epilog="Exits 0 when the runs agree, 1 when they differ, and 2 when they have nothing in common.",
     )
-    parser.add_argument("a", metavar="A", type=Path, help="the reference: a run folder, or another tool's dump")
-    parser.add_argument("b", metavar="B", type=Path, help="the run that is held against it")
+    parser.add_argument("a", metavar="A", type=run_folder, help="the reference: a run folder, or another tool's dump")
+    parser.add_argument("b", metavar="B", type=run_folder, help="the run that is held against it")
     parser.add_argument("--rtol", type=float, help="the tolerance as a share of a tensor's scale (default: by dtype)")
     parser.add_argument("--atol", type=float, help="an absolute tolerance, which is added to that")
     parser.add_argument("--exact", action="store_true", help="tolerate no difference at all")

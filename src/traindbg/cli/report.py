@@ -6,7 +6,7 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from traindbg.cli.arguments import add_json, add_run
+from traindbg.cli.arguments import add_json, add_run, latest_run
 from traindbg.cli.output import print_json, print_lines, print_skipped
 from traindbg.errors import TraindbgError
 
@@ -17,7 +17,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         help="show what went wrong in a run",
         description="Show the findings of a run, likeliest root cause first. The job may still be running.",
     )
-    add_run(parser, or_foreign=True)
+    add_run(parser, or_foreign=True, or_latest=True)
     add_json(parser)
     parser.add_argument("--fail-on", choices=["warning", "error"], help="exit 1 if a finding is at least this severe")
     parser.add_argument("--html", metavar="FILE", type=Path, help="also write the report as one self-contained page")
@@ -29,7 +29,7 @@ def report(args: argparse.Namespace) -> int:
     from traindbg.report.run_text import run_lines
     from traindbg.report.summary import reaches, report_document
 
-    run = open_folder(args.run)
+    run = open_folder(args.run or latest_run())
     if args.html:
         from traindbg.server.saved_page import write_page
 

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from traindbg.cli.arguments import add_json
+from traindbg.cli.arguments import add_json, run_folder
 from traindbg.cli.output import print_json, print_lines, print_warnings
 from traindbg.errors import TraindbgError
 
@@ -25,7 +25,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("root", metavar="ROOT", type=Path, nargs="?", default=Path("traindbg-runs"), help="default: %(default)s")
+    add("root", metavar="ROOT", type=run_folder, nargs="?", default=Path("traindbg-runs"), help="default: %(default)s")
     add("--where", action="append", default=[], metavar="EXPR", help="'learning_rate<0.1', 'optimizer in SGD,Adam'")
     add("--sort", action="append", default=[], metavar="KEY", help="a field; --sort=-KEY descends")
     add("--limit", type=int, metavar="N", help="runs on a page, from 1 to 100")

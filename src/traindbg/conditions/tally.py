@@ -117,5 +117,8 @@ def _evidence(watch: Watch, hits: Hits) -> str:
 
 def _listed(tensors: list[TensorName]) -> str:
     spans_models = len({tensor.model for tensor in tensors}) > 1
-    names = [f"{each.model}/{each.name}" if spans_models and each.model else each.shown for each in tensors]
+    names = [
+        f"{each.model}/{each.name}" if spans_models and each.model and each.shown == each.name else each.shown
+        for each in tensors
+    ]
     return listed(names, _MOST_NAMES)

@@ -1,8 +1,7 @@
-"""A whole run as text: its findings, what was lost, and a verdict of two lines."""
+"""A whole run as text: its findings, what was lost, a verdict, and what to do next."""
 
 from __future__ import annotations
 
-import shlex
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,9 +10,11 @@ from traindbg import words
 from traindbg.formats.opening import format_of
 from traindbg.records import Finding, Gap, RunState
 from traindbg.report.finding_text import SEVERITY_STYLES, finding_lines
+from traindbg.report.next_steps import commands_after_report, commands_at_job_end, next_lines
 from traindbg.report.styled import Line, Screen
 from traindbg.report.summary import root_cause_first
 from traindbg.report.trend import Series, read_trend
+from traindbg.store.dumps import INDEX_FILE
 from traindbg.store.reader import Run
 
 MOST_FINDINGS = 10
@@ -33,10 +34,11 @@ def run_lines(run: Run, screen: Screen, *, at_job_end: bool = False) -> list[Lin
     lines += gap_lines(run.gaps)
     outcome = _contents(run, foreign.title) if (foreign := format_of(run)) else None
     lines.append(verdict(run.state, run.steps, run.findings, run.gaps, "" if outcome else subject, outcome))
-    lines.append(
-        next_command("report", run.path) if at_job_end else next_command("sql", run.path, '"from stats limit 10"')
-    )
-    return lines
+    if at_job_end:
+        return lines + next_lines(run.path, commands_at_job_end(run.findings))
+    has_dumps = foreign.is_dump if foreign else any((part.path / INDEX_FILE).exists() for part in run.parts)
+    is_live = not foreign and run.state == "running"
+    return lines + next_lines(run.path, commands_after_report(run.findings, is_live=is_live, has_dumps=has_dumps))
 
 
 def findings_lines(
@@ -110,12 +112,6 @@ def _contents(run: Run, title: str) -> str:
         first, last = min(each.first_step for each in segments), max(each.last_step for each in segments)
         pieces.append(f"step {first}" if first == last else f"steps {first} to {last}")
     return ", ".join(pieces)
-
-
-def next_command(command: str, folder: Path, *arguments: str) -> Line:
-    path = words.short_path(folder)
-    quoted = shlex.quote(f"./{path}" if path.startswith("-") else path)
-    return [("    next", "bold"), (": " + " ".join(["traindbg", command, quoted, *arguments]), "")]
 
 
 def alike_across_ranks(findings: Sequence[Finding]) -> list[list[Finding]]:

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from traindbg.records import Finding, RunState
 from traindbg.report.finding_text import SEVERITY_STYLES, position, whereabouts
-from traindbg.report.run_text import findings_lines, gap_lines, next_command, run_lines, verdict
+from traindbg.report.next_steps import commands_at_job_end, next_lines
+from traindbg.report.run_text import findings_lines, gap_lines, run_lines, verdict
 from traindbg.report.styled import Line, Screen
 from traindbg.report.trend import Series, read_trend
 from traindbg.store.reader import Run
@@ -41,7 +42,7 @@ def print_notice(sentence: str) -> None:
 
 def print_pause(place: str, cause: str | None, folder: Path) -> None:
     sentence = f"Paused {place}" + (f": {cause}" if cause else ".")
-    _print(lambda _: [[("traindbg: ", "bold"), (sentence, "")], next_command("attach", folder)])
+    _print(lambda _: [[("traindbg: ", "bold"), (sentence, "")], *next_lines(folder, [("attach",)])])
 
 
 def _job_end_lines(writer: RunWriter, state: RunState, screen: Screen) -> list[Line]:
@@ -51,7 +52,7 @@ def _job_end_lines(writer: RunWriter, state: RunState, screen: Screen) -> list[L
     return [
         *([[], *lines] if lines else []),
         verdict(state, writer.steps, writer.findings, writer.gaps, f"rank {writer.rank} " if writer.rank else ""),
-        next_command("report", writer.folder),
+        *next_lines(writer.folder, commands_at_job_end(writer.findings)),
     ]
 
 
