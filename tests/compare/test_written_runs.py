@@ -21,7 +21,7 @@ from traindbg.store.fact_keys import HOLDS
 from traindbg.store.files import write_json
 from traindbg.store.fingerprints import DATA_PARALLEL, SHARD
 from traindbg.store.folder import create_run
-from traindbg.store.lineage import Code, Lineage, write_code, write_lineage
+from traindbg.store.lineage import Checkpoint, Code, Lineage, write_code, write_lineage
 from traindbg.store.part import STATUS_FILE, PartStatus, create_part
 from traindbg.store.reader import Run
 from traindbg.store.tables import PartTables
@@ -225,3 +225,40 @@ def test_changes_stand_above_and_decide_nothing(tmp_path):
         ("dataset", "train stages"),
     ]
     assert "    -y = 2\n    +y = 3\\x1b\n" in Screen().render(diff_lines(diff, Screen()))
+
+
+def settings_changed(tmp_path, commands=(["train.py"],) * 2, checkpoints=([], [])):
+    runs = []
+    for name, command, files in zip("ab", commands, checkpoints, strict=True):
+        runs.append(run := write(create_run(tmp_path / name, command), range(1)))
+        write_lineage(run.parts[0].path, Lineage(checkpoints=files))
+    return {each.name: (each.a, each.b) for each in diff_runs(*runs).changes}
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "shown"),
+    [
+        ("--dropout=0.1", "--dropout=0.2", ("... --dropout=0.1 ...", "... --dropout=0.2 ...")),
+        ("--size 8 8", "--size 8 9", ("... --size 8 8 ...", "... --size 8 9 ...")),
+        ("", "--resume", ("... ...", "... --resume ...")),
+    ],
+)
+def test_long_commands_show_what_differs(tmp_path, ours, theirs, shown):
+    before, after = [f"--first{n}=1" for n in range(6)], [f"--last{n}=1" for n in range(6)]
+    commands = [["train.py", *before, *words.split(), *after] for words in (ours, theirs)]
+    assert settings_changed(tmp_path, commands) == {"command": shown}
+
+
+def test_a_checkpoint_of_the_runs_own_is_no_setting(tmp_path):
+    tested = [Checkpoint("loaded", "/best.pt", 9), Checkpoint("saved", "/best.pt", 6)]
+    resumed = [Checkpoint("loaded", "/last.pt", 0), Checkpoint("saved", "/last.pt", 6)]
+    assert settings_changed(tmp_path, checkpoints=(tested, resumed)) == {"checkpoints loaded": (None, ["/last.pt"])}
+
+
+def test_a_resumed_run_is_said_to_be_one(tmp_path):
+    a, b = write(tmp_path / "a"), write(tmp_path / "b")
+    write_lineage(a.parts[0].path, Lineage(checkpoints=[Checkpoint("saved", "/last.pt", 4, 9, "f00")]))
+    write_lineage(b.parts[0].path, Lineage(checkpoints=[Checkpoint("loaded", "/copy.pt", 0, 9, "f00")]))
+    (note,) = diff_runs(a, b).notes
+    assert note.startswith("B starts from a checkpoint that A saved at step 4")
+    assert diff_runs(b, a).notes[0].startswith("A starts from") and not diff_runs(b, b).notes

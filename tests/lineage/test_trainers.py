@@ -2,12 +2,15 @@ import datasets
 import lightning
 import pytest
 import torch
+from accelerate import skip_first_batches
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, TensorDataset
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 from watching import train, unchanged, watched
 
+from traindbg.capture.lineage.datasets import GraphReader
+from traindbg.capture.lineage.values import Values
 from traindbg.lineage.listing import list_runs
 from traindbg.store.lineage import read_lineage
 
@@ -98,3 +101,10 @@ def test_lightning(folder):
     assert expected.items() <= found.hyperparameters.items()
     assert found.metrics["val_loss"] == first.result[0]
     assert parent_of(watched(lambda: job(3, first.result[1]), folder), folder) == [first.run.path.name]
+
+
+def test_skipping_to_where_a_job_resumes_leaves_the_dataset_graph_alone():
+    rows = TensorDataset(torch.rand(8, 4))
+    loader = DataLoader(rows, batch_sampler=BatchSampler(SequentialSampler(rows), 2, drop_last=False))
+    whole, resumed = (GraphReader(Values(set())).loader(each) for each in (loader, skip_first_batches(loader, 2)))
+    assert resumed == whole

@@ -17,13 +17,14 @@ from traindbg.store.reader import Run
 MOST_PATCH_LINES = 200
 _MOST_CHANGED_LINES = 2000  # Of a file, between its first and last change. `difflib` takes quadratic time.
 _CONTEXT = 1
+_LONGEST_WHOLE_COMMAND = 70
 
 
 def changes_between(a: Run, b: Run) -> list[Change]:
     """A group of which one run knows nothing is left out."""
     ours, theirs = read_lineage(a), read_lineage(b)
     return [
-        *_unequal("settings", _settings(a, ours), _settings(b, theirs)),
+        *_unequal("settings", _settings(ours, a.command, b.command), _settings(theirs, b.command, a.command)),
         *_unequal("code", _commit(ours), _commit(theirs)),
         *_files(a, b, ours.sources, theirs.sources),
         *_unequal("packages", ours.packages, theirs.packages),
@@ -33,19 +34,59 @@ def changes_between(a: Run, b: Run) -> list[Change]:
     ]
 
 
+def remarks_on_resuming(a: Run, b: Run) -> Iterator[str]:
+    ours, theirs = ("A", read_lineage(a).checkpoints), ("B", read_lineage(b).checkpoints)
+    for (parent, earlier), (child, later) in ((ours, theirs), (theirs, ours)):
+        saved_at = {each.fingerprint: each.step for each in earlier if each.action == "saved" and each.fingerprint}
+        at_start = (each for each in later if each.action == "loaded" and not each.step)
+        if step := next(filter(None, (saved_at.get(each.fingerprint or "") for each in at_start)), None):
+            yield (
+                f"{child} starts from a checkpoint that {parent} saved at step {step:,}, "
+                f"and its step 0 is compared with {parent}'s step 0 all the same."
+            )
+
+
 def _unequal(group: Group, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Iterator[Change]:
     for name in {**ours, **theirs} if ours and theirs else ():
         if ours.get(name) != theirs.get(name):
             yield Change(group, name, ours.get(name), theirs.get(name))
 
 
-def _settings(run: Run, lineage: Lineage) -> dict[str, Any]:
+def _settings(lineage: Lineage, command: list[str], other_command: list[str]) -> dict[str, Any]:
     arguments = {f"args.{name}": value for name, value in lineage.arguments.items()}
-    loaded = [each.path for each in lineage.checkpoints if each.action == "loaded"]
-    others = {"seed": lineage.seed, "checkpoints loaded": loaded or None}
-    command = {"command": shlex.join(run.command)} if run.command and not arguments else {}
-    found = {**command, **arguments, **lineage.hyperparameters, **lineage.user_defined, **others}
+    others = {"seed": lineage.seed, "checkpoints loaded": _loaded_from_elsewhere(lineage) or None}
+    typed = {"command": _unshared(command, other_command)} if command and not arguments else {}
+    found = {**typed, **arguments, **lineage.hyperparameters, **lineage.user_defined, **others}
     return {name: value for name, value in found.items() if value is not None}
+
+
+def _loaded_from_elsewhere(lineage: Lineage) -> list[str]:
+    """A job that tests its best checkpoint loads a result of its own, which is no setting."""
+    saved_at = {each.path: each.step for each in lineage.checkpoints if each.action == "saved"}
+    loaded = (each for each in lineage.checkpoints if each.action == "loaded")
+    return [each.path for each in loaded if not 0 < (saved_at.get(each.path) or 0) <= (each.step or 0)]
+
+
+def _unshared(command: list[str], other: list[str]) -> str:
+    """A long command has `...` for what both have, so that what differs is not lost in it."""
+    ours, theirs = _with_flags(command), _with_flags(other)
+    if max(len(shlex.join(each)) for each in (command, other)) <= _LONGEST_WHOLE_COMMAND:
+        return shlex.join(command)
+    pieces: list[str] = []
+    for tag, start, end, *_ in difflib.SequenceMatcher(None, ours, theirs).get_opcodes():
+        pieces += ["..."] if tag == "equal" else map(shlex.join, ours[start:end])
+    return " ".join(pieces)
+
+
+def _with_flags(command: list[str]) -> list[tuple[str, ...]]:
+    """Its words, but a flag and the values after it as one."""
+    groups: list[tuple[str, ...]] = []
+    for word in command:
+        if groups and groups[-1][0].startswith("-") and "=" not in groups[-1][0] and not word.startswith("-"):
+            groups[-1] += (word,)
+        else:
+            groups.append((word,))
+    return groups
 
 
 def _commit(lineage: Lineage) -> dict[str, str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from traindbg.compare.causes import explain, explain_loss, place_of
-from traindbg.compare.changes import changes_between
+from traindbg.compare.changes import changes_between, remarks_on_resuming
 from traindbg.compare.history import History
 from traindbg.compare.lanes import WEIGHT, Lane
 from traindbg.compare.listing import list_tensors
@@ -40,6 +40,7 @@ def diff_runs(a: Run, b: Run, tolerance: Tolerance = _BY_DTYPE, *, dump_step: in
     steps = found.steps if len(found.steps) else paired(lanes[0], "loss")[0]
     notes += [note for lane in lanes for note in lane.notes]
     notes += _remarks(lanes[0], has_tensors=bool(len(found.steps)))
+    notes += remarks_on_resuming(a, b)
     return Diff(
         str(a.path),
         str(b.path),

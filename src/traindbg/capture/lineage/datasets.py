@@ -120,6 +120,8 @@ class GraphReader:
         return [node | {"operations": inner} if inner else node]
 
     def _sampler(self, sampler: Any, depth: int) -> dict[str, Any]:
+        if library_of(sampler) == "accelerate" and name_of(sampler) == "SkipBatchSampler":
+            sampler = attributes_of(sampler).get("batch_sampler")  # A resumed job reads the same data.
         node: dict[str, Any] = {"sampler_name": name_of(sampler)}
         if (count := internals.samples_asked_of(sampler)) is not None:
             node["num_samples"] = number_of(count)
