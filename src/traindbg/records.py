@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, cast
 
 if TYPE_CHECKING:
     import numpy as np
@@ -14,6 +14,7 @@ RunState = Literal["running", "finished", "halted", "failed", "killed"]
 Severity = Literal["error", "warning", "info"]
 Phase = Literal["input", "forward", "backward", "optimizer"]
 Role = Literal["input", "output", "output_grad", "weight", "weight_grad"]
+WEIGHT_ROLES: tuple[Role, ...] = ("weight", "weight_grad")
 OnFault = Literal["halt", "continue", "pause"]
 DumpMode = Literal["input", "output", "all"]
 
@@ -32,6 +33,10 @@ class Stats(NamedTuple):
     abs_mean: float
     rms: float
 
+    @property
+    def non_finite(self) -> float:
+        return self.nan + self.pos_inf + self.neg_inf
+
 
 # The columns of an array of statistics, in the order of `Stats`.
 COUNT, NAN, POS_INF, NEG_INF, ZEROS, MIN, MAX, MEAN, ABS_MEAN, RMS = range(len(Stats._fields))
@@ -49,10 +54,34 @@ class TensorName(NamedTuple):
     def shown(self) -> str:
         return shown_name(self.model, self.name)
 
+    @property
+    def owner(self) -> str | None:
+        """The module or the op that it belongs to."""
+        return self.module if self.role in WEIGHT_ROLES else self.name.rpartition(":")[0]
+
 
 def shown_name(model: str | None, name: str) -> str:
     """A tensor's name for people: the model's own `:output` reads `Net:output`."""
     return f"{model}{name}" if model and name.startswith(":") else name
+
+
+def full_name(model: str | None, name: str) -> str:
+    return f"{model}/{name}" if model else name
+
+
+def owner_and_role(name: str) -> tuple[str, Role]:
+    """From a tensor's name alone."""
+    owner, colon, suffix = name.rpartition(":")
+    role = suffix.partition(".")[0]
+    if colon and role in ("input", "output", "output_grad"):
+        return owner, cast(Role, role)
+    is_gradient = bool(colon) and role == "grad"
+    return (owner if is_gradient else name).rpartition(".")[0], "weight_grad" if is_gradient else "weight"
+
+
+def dtype_name(dtype: object) -> str:
+    """As NumPy spells it, for one of torch's too."""
+    return str(dtype).removeprefix("torch.")
 
 
 # A row's tensor, its call within the step, its dtype (whose `str` may start with "torch.") and its shape.
@@ -158,6 +187,11 @@ class Gap:
     part: str  # "module statistics", "replay", "run folder".
     step: int
     reason: str
+
+    @classmethod
+    def turned_off(cls, part: str, step: int, cause: Exception | str) -> Gap:
+        why = cause if isinstance(cause, str) else f"{type(cause).__name__}: {cause}"
+        return cls(part, step, f"Turned off after {why}")
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,7 @@ def overflow(op: str, size: float, dtype: str, largest: float, extent: str) -> W
 
 def already_held(kind: str, name: str, stats: Stats, op: str) -> Wording:
     """`kind` is `data`, `parameter`, or any other word for what is neither."""
-    holds = f"{kinds(stats)}{share(stats.nan + stats.pos_inf + stats.neg_inf, stats.size)}"
+    holds = f"{kinds(stats)}{share(stats.non_finite, stats.size)}"
     if kind == "data":
         return Wording(
             f"The input {name + ' ' if name else ''}already held {holds} when {op} read it.",

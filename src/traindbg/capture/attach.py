@@ -61,7 +61,7 @@ class Attachment:
         warm_up_kernel(writer)
 
         def report_failure(part: str, error: Exception) -> None:
-            writer.add_gap(Gap(part, clock.step, f"Turned off after {type(error).__name__}: {error}"))
+            writer.add_gap(Gap.turned_off(part, clock.step, error))
 
         scope, sheet, models, tape = Scope(report_failure), Sheet(writer), Models(), Tape()
         clock = Clock(sheet, writer, options.record_every)

@@ -11,11 +11,10 @@ from torch.optim import Optimizer
 from traindbg.capture.investigation import names_of
 from traindbg.capture.weights import Spoilt
 from traindbg.kernels.table import measure
-from traindbg.records import Operand
+from traindbg.records import Operand, dtype_name
 from traindbg.replay.blame import Cause, non_finite_finding
 from traindbg.replay.events import non_finite
 from traindbg.replay.frames import Place
-from traindbg.replay.wording import dtype_name
 from traindbg.wording import kinds, number, share
 
 _GENERAL = "Lower the learning rate, and check its schedule and the optimizer's other settings."

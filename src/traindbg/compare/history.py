@@ -8,13 +8,12 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 
 from traindbg.compare.rows import Array, Window, joined, without_stats
 from traindbg.compare.tolerance import precision_of
-from traindbg.records import Dumped, Role, Stats, TensorName
+from traindbg.records import WEIGHT_ROLES, Dumped, Stats, TensorName, owner_and_role
 from traindbg.store import arrays
 from traindbg.store.blocks import STATS_COLUMNS, Tensors
 from traindbg.store.dumps import read_index
@@ -177,9 +176,5 @@ def _read_scalars(path: Path, segment: Segment) -> dict[str, tuple[Array, Array]
 
 def _tensor_name(dumped: Dumped) -> TensorName | None:
     """None for an op's tensor."""
-    owner, colon, suffix = dumped.name.rpartition(":")
-    role = suffix.partition(".")[0]
-    if colon and role in ("input", "output", "output_grad"):
-        return None if "@" in owner else TensorName(dumped.model, dumped.name, owner, cast(Role, role))
-    module = dumped.name.removesuffix(":grad").rpartition(".")[0]
-    return TensorName(dumped.model, dumped.name, module, "weight_grad" if colon else "weight")
+    owner, role = owner_and_role(dumped.name)
+    return None if role not in WEIGHT_ROLES and "@" in owner else TensorName(dumped.model, dumped.name, owner, role)

@@ -8,6 +8,7 @@ from traindbg.compare.restarts import histories_of
 from traindbg.compare.shards import WholeWeights, shards_of
 from traindbg.compare.tolerance import Tolerance
 from traindbg.errors import TraindbgError
+from traindbg.records import WEIGHT_ROLES
 from traindbg.store.fingerprints import DATA_PARALLEL
 from traindbg.store.reader import Run
 
@@ -44,4 +45,4 @@ def _weights_lane(ours: dict[int, History], theirs: dict[int, History], toleranc
         WholeWeights(ranks) if shards_of(ranks[0]) else ranks[0]
         for ranks in (list(ours.values()), list(theirs.values()))
     )
-    return Lane(a, b, tolerance, ("weight", "weight_grad"))
+    return Lane(a, b, tolerance, WEIGHT_ROLES)

@@ -20,8 +20,7 @@ Owner = tuple[str | None, str]  # A model, and a module or an op.
 
 
 def owner_of(tensor: TensorName) -> Owner:
-    is_weight = tensor.role in ("weight", "weight_grad")
-    return tensor.model, (tensor.module or "") if is_weight else tensor.name.rpartition(":")[0]
+    return tensor.model, tensor.owner or ""
 
 
 def _name_in_dump(node: Node, tensor: TensorName, call: int) -> str:

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from traindbg.conditions.condition import Target
 from traindbg.conditions.watches import Watch
 from traindbg.near_names import did_you_mean, near_names
-from traindbg.records import Fact, TensorName
+from traindbg.records import Fact, TensorName, full_name
 from traindbg.store import fact_keys
 
 _ROLES = {"weight": ("weight",), "gradient": ("weight_grad", "output_grad"), "activation": ("output",)}
@@ -27,12 +27,7 @@ class Activations:
         self._kinds.update({(fact.model, fact.name): fact.text for fact in facts if fact.key == fact_keys.ACTIVATION})
 
     def kind_of(self, tensor: TensorName) -> str | None:
-        return self._kinds.get((tensor.model, _owner(tensor)))
-
-
-def _owner(tensor: TensorName) -> str | None:
-    """The module or the op whose input or output it is."""
-    return tensor.module if tensor.role in ("weight", "weight_grad") else tensor.name.rpartition(":")[0]
+        return self._kinds.get((tensor.model, tensor.owner))
 
 
 def selects(watch: Watch, tensor: TensorName, activations: Activations) -> bool:
@@ -70,11 +65,11 @@ def _is_target(watch: Watch, tensor: TensorName, activations: Activations) -> bo
 
 def _names(tensor: TensorName, target: Target, *, with_model: bool) -> list[str]:
     names = [tensor.name] if tensor.module is None else [tensor.name, tensor.module]
-    if (owner := _owner(tensor)) and owner != tensor.module:
+    if (owner := tensor.owner) and owner != tensor.module:
         names.append(owner)
     if target == "gradient":  # For other targets, a parameter's name means the weight itself.
         names.append(tensor.name.removesuffix(":grad"))
-    return [f"{tensor.model}/{name}" for name in names] + names if with_model and tensor.model else names
+    return [full_name(tensor.model, name) for name in names] + names if with_model and tensor.model else names
 
 
 def _matches(glob: str, tensor: TensorName, target: Target) -> bool:

@@ -85,7 +85,7 @@ class Watcher:
                 hits, coverage = judge.judge(block if covers_all else self._blocks.block(own))
             except OwnConditionError as error:
                 duty.until = 0
-                self._writer.add_gap(Gap(f"the watch `{judge.watch.name}`", rows[0].step, f"Turned off after {error}"))
+                self._writer.add_gap(Gap.turned_off(f"the watch `{judge.watch.name}`", rows[0].step, str(error)))
                 continue
             is_news = hits is not None and tally.finding is None
             tally.add(hits, coverage)

@@ -129,7 +129,7 @@ def _made(event: Event) -> Wording:
     node, result = event.call.node, event.tensor
     op, stats = node.op or node.kind, result.stats
     floats = [tensor.stats for tensor in event.call.inputs if "float" in tensor.dtype][: wording.MAX_OPERANDS]
-    extent = wording.share(stats.nan + stats.pos_inf + stats.neg_inf, stats.size)
+    extent = wording.share(stats.non_finite, stats.size)
     gave = wording.kinds(stats)
     advice = wording.FORWARD_ADVICE.get(op, _GENERAL)
     if node.phase == "backward":

@@ -15,7 +15,7 @@ from traindbg.formats.blame import Blame
 from traindbg.formats.folder import Folder
 from traindbg.formats.layouts import Format
 from traindbg.formats.reading import Call, Graph, NodeKey, Reader, Step, Tensor, key_of
-from traindbg.records import Dumped, Fact, Node, RowLabel, Rows, Stats, TensorName
+from traindbg.records import WEIGHT_ROLES, Dumped, Fact, Node, RowLabel, Rows, Stats, TensorName
 from traindbg.store import fact_keys
 from traindbg.store.documents import to_document
 from traindbg.store.dumps import append_to_index
@@ -158,7 +158,7 @@ class _Part:
 
 
 def _name(call: Call, tensor: Tensor) -> TensorName:
-    is_weight = tensor.role in ("weight", "weight_grad")
+    is_weight = tensor.role in WEIGHT_ROLES
     module = tensor.name.removesuffix(":grad").rpartition(".")[0] if is_weight else call.module
     return TensorName(call.node.model, tensor.name, module, tensor.role)
 

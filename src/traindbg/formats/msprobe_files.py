@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 from numpy.typing import NDArray
 
 from traindbg.formats.folder import Folder, Malformed
-from traindbg.records import Source
+from traindbg.records import Source, dtype_name
 
 MAX_JSON_BYTES = 1 << 30
 MAX_NAME = 1024
@@ -146,7 +146,7 @@ def read_pt(file: BinaryIO) -> NDArray[Any]:
 def _to_numpy(torch: Any, tensor: Any) -> NDArray[Any]:
     import ml_dtypes
 
-    name = str(tensor.dtype).removeprefix("torch.")
+    name = dtype_name(tensor.dtype)
     is_narrow = tensor.is_floating_point() and hasattr(ml_dtypes, name)
     try:
         array: NDArray[Any] = (

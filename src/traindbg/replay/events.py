@@ -101,7 +101,7 @@ class Evidence:
 
 
 def non_finite(stats: Stats | None) -> int:
-    return 0 if stats is None else int(stats.nan + stats.pos_inf + stats.neg_inf)
+    return 0 if stats is None else int(stats.non_finite)
 
 
 def read_from(given: Given, where: Where, stats: Stats) -> Event:

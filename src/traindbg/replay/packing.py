@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from traindbg.records import dtype_name
 from traindbg.replay.blame import Cause
 from traindbg.replay.events import Evidence, Original
 
@@ -83,7 +84,7 @@ class _Packer:
         if isinstance(value, complex):
             return {"complex": str(value)}
         if isinstance(value, NAMED_TYPES):
-            return {"torch": str(value).removeprefix("torch.")}
+            return {"torch": dtype_name(value)}
         if isinstance(value, torch.device):
             return {"device": value.type}
         if isinstance(value, torch.Generator):

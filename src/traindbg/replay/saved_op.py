@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from traindbg.kernels.table import measure
-from traindbg.records import Finding, Operand
+from traindbg.records import Finding, Operand, dtype_name
 from traindbg.replay.allowed_ops import NotAllowed
 from traindbg.replay.events import non_finite
 from traindbg.replay.rerun import Rerun, draws_from, rerun
 from traindbg.replay.retrial import InFloat64, Retrial
 from traindbg.replay.standalone import write_script
 from traindbg.replay.unpacking import SavedCall, SavedOp, unpack
-from traindbg.replay.wording import dtype_name
 from traindbg.store.reader import Run
 from traindbg.tensors.saved import saved_file
 from traindbg.wording import kinds, share

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from traindbg.kernels.table import measure
+from traindbg.records import dtype_name
 from traindbg.replay.events import Event, Evidence, non_finite
 from traindbg.wording import (
     ALL_MASKED,
@@ -27,10 +28,6 @@ _MASK_THE_INPUT = (
     "NaN or Inf is NaN. Make the op's input safe instead."
 )
 _GENERAL = "Check the values that reach this line; `--pdb` stops here with them in scope."
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _arguments_at(evidence: Evidence, mask: Tensor) -> str:

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from traindbg import words
-from traindbg.records import Dumped, shown_name
+from traindbg.records import Dumped, full_name, shown_name
 from traindbg.report.styled import Line, Screen
 from traindbg.report.table_text import table_lines
-from traindbg.tensors.lookup import full_name
 
 
 def listing_lines(dumps: Sequence[Dumped], saved: Sequence[Dumped], screen: Screen) -> list[Line]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from traindbg import words
-from traindbg.records import Finding, Hop, Operand, Source
+from traindbg.records import Finding, Hop, Operand, Source, dtype_name
 from traindbg.report.snippet import MARGIN_STYLE, empty_margin, margin_width, snippet
 from traindbg.report.styled import Line, Screen
 from traindbg.report.trend import Series, sparkline
@@ -120,7 +120,7 @@ def _operand(operand: Operand) -> Line:
         else:
             finite = low if pieces or stats.size == 1 else f"all {low}"
         pieces.append(f"the rest {finite}" if pieces else finite)
-    kind = f"{operand.dtype.removeprefix('torch.')}{list(operand.shape)}"
+    kind = f"{dtype_name(operand.dtype)}{list(operand.shape)}"
     return [(operand.label, ""), (kind, "dim"), (", ".join(pieces) or ("unknown" if stats.size else "empty"), style)]
 
 

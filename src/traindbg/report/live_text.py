@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from traindbg import words
-from traindbg.records import shown_name
+from traindbg.records import full_name, shown_name
 from traindbg.report.finding_text import SEVERITY_STYLES
 from traindbg.report.styled import Line, Screen
 from traindbg.report.table_text import table_lines
 from traindbg.report.tensor_text import GLANCE, tensor_lines
 from traindbg.session import orders
 from traindbg.session.wire import Document
-from traindbg.tensors.lookup import full_name
 
 _STATE_STYLES = {"running": "bold green", "waiting": "bold yellow", "finished": "bold green"}
 

@@ -152,8 +152,7 @@ class Session:
         return {"endpoints": self._writer.endpoints.describe(), "findings": findings}
 
     def _note_failure(self, error: Exception) -> None:
-        reason = f"Turned off after {type(error).__name__}: {error}"
-        self._writer.add_gap(Gap(wire.LIVE, self._writer.steps, reason))
+        self._writer.add_gap(Gap.turned_off(wire.LIVE, self._writer.steps, error))
 
     # As a listener of the writer, it learns of losses and findings at no cost to the job's thread.
 

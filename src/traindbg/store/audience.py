@@ -45,4 +45,4 @@ class Audience:
                 tell(listener)
             except Exception as error:
                 del self.listeners[id(listener)]
-                self._add_gap(Gap(part, step, f"Turned off after {type(error).__name__}: {error}"))
+                self._add_gap(Gap.turned_off(part, step, error))

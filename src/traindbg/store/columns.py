@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from traindbg.records import COUNT, MEAN, MIN, NAN, NEG_INF, POS_INF, RowLabel, Rows, Stats
+from traindbg.records import COUNT, MEAN, MIN, NAN, NEG_INF, POS_INF, RowLabel, Rows, Stats, dtype_name
 from traindbg.store import arrays
 from traindbg.store.schemas import COUNT_COLUMNS, VALUE_COLUMNS
 
@@ -26,7 +26,7 @@ def stats_columns(queued: Sequence[Rows]) -> Columns | None:
         return None
     tensors, calls, dtype_objects, shapes = zip(*labels, strict=True)
     models, names, modules, roles = zip(*tensors, strict=True)
-    dtype_names = {dtype: str(dtype).removeprefix("torch.") for dtype in set(dtype_objects)}
+    dtype_names = {dtype: dtype_name(dtype) for dtype in set(dtype_objects)}
     dtypes = [dtype_names[dtype] for dtype in dtype_objects]
 
     values = (

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from traindbg.endpoints.endpoint import Endpoint
-from traindbg.records import Dumped, DumpOptions, Gap
+from traindbg.records import Dumped, DumpOptions, Gap, full_name
 from traindbg.store.dumps import DUMPS_FOLDER, append_to_index, read_index, replace_index
 from traindbg.store.files import read_json, reason_of
 from traindbg.store.folder import RUN_FILE
@@ -209,6 +209,6 @@ def _place_of(item: _Queued | None) -> tuple[int, bool] | None:
 def _keys(tensors: Iterable[_Queued]) -> Iterator[str]:
     seen: Counter[str] = Counter()
     for entry, name, _ in tensors:
-        key = name if entry.model is None else f"{entry.model}/{name}"
+        key = full_name(entry.model, name)
         seen[key] += 1
         yield key if seen[key] == 1 else f"{key} ({seen[key]})"

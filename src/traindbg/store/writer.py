@@ -263,7 +263,7 @@ class RunWriter:
                 chore()
             except Exception as error:
                 del self._chores[chore]
-                self.add_gap(Gap(part, self._step, f"Turned off after {reason_of(error)}"))
+                self.add_gap(Gap.turned_off(part, self._step, reason_of(error)))
 
     def _pass_on(self, queued: list[Rows | OpRows | None]) -> None:
         tables = None if self._files is None else self._files.tables

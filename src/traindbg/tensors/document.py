@@ -52,7 +52,7 @@ def tensor_document(
         "axes": [{"axis": axis, "start": taken.start, "step": taken.step} for axis, taken in axes.items()],
         "statistics": statistics_document(stats) | {"negative": spread.negative, "positive": spread.positive},
         "histogram": {"edges": spread.edges, "counts": spread.counts},
-        "non_finite": _non_finite(part, index, array.shape) if stats.nan + stats.pos_inf + stats.neg_inf else None,
+        "non_finite": _non_finite(part, index, array.shape) if stats.non_finite else None,
         "values": gathered(part) if is_listed else None,
         "max_values": max_values,
         "corner": None if is_listed else gathered(_corner(part)),
@@ -65,7 +65,7 @@ def tensor_document(
 def statistics_document(stats: Stats) -> dict[str, Any]:
     """With the names of the view `stats`."""
     counts = dict(zip(("count", "nan", "pos_inf", "neg_inf", "zeros"), map(int, stats[:5]), strict=True))
-    has_finite = stats.size > stats.nan + stats.pos_inf + stats.neg_inf
+    has_finite = stats.size > stats.non_finite
     return counts | {name: getattr(stats, name) if has_finite else None for name in Stats._fields[5:]}
 
 

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from traindbg.errors import TraindbgError
 from traindbg.near_names import did_you_mean, near_names
-from traindbg.records import Dumped, shown_name
+from traindbg.records import Dumped, full_name, shown_name
 
 _NAMES_SHOWN = 6
 
@@ -15,10 +15,6 @@ _NAMES_SHOWN = 6
 def spellings(model: str | None, name: str) -> set[str]:
     """`fc1:output` and `Net/fc1:output`; for a model's own tensor, `Net:output` too."""
     return {name, shown_name(model, name), full_name(model, name)}
-
-
-def full_name(model: str | None, name: str) -> str:
-    return f"{model}/{name}" if model else name
 
 
 def matching(dumps: Sequence[Dumped], pattern: str) -> list[Dumped]:

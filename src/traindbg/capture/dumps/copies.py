@@ -11,6 +11,7 @@ from torch import Tensor
 from traindbg import torch_internals as internals
 from traindbg.kernels import streams
 from traindbg.kernels.contents import UnreadableError, contents_of
+from traindbg.records import dtype_name
 from traindbg.store.tensor_files import Content
 
 MAX_DENSE_BYTES = 1 << 30  # Of a sparse tensor, which is saved with its zeros.
@@ -48,7 +49,7 @@ def host_copy(values: Tensor, *, pinned: bool = False) -> Tensor:
 
 def content_of(copy: Tensor) -> Content:
     data = copy.view(-1).view(torch.uint8).numpy().data if copy.numel() else memoryview(b"")
-    return Content(str(copy.dtype).removeprefix("torch."), tuple(copy.shape), data)
+    return Content(dtype_name(copy.dtype), tuple(copy.shape), data)
 
 
 def snapshot(tensor: Tensor) -> Tensor | None:

@@ -14,7 +14,7 @@ from traindbg import torch_internals as internals
 from traindbg.capture.context import Context
 from traindbg.capture.dumps.op_mode import OPS, Op
 from traindbg.kernels.table import StatsTable, measure
-from traindbg.records import Finding, Gap, Operand, Stats
+from traindbg.records import Finding, Gap, Operand, Stats, dtype_name
 from traindbg.replay.events import Event, Given, Where, attribute, non_finite, read_from
 from traindbg.replay.frames import source_of
 from traindbg.report.terminal import print_alert
@@ -119,7 +119,7 @@ def _finding(
         source=source_of(op.place.user),
         library_source=source_of(op.place.library),
         operands=[
-            Operand(label, str(each.dtype).removeprefix("torch."), () if each.is_nested else tuple(each.shape), stats)
+            Operand(label, dtype_name(each.dtype), () if each.is_nested else tuple(each.shape), stats)
             for label, each, stats in labelled
         ],
         notes=notes,

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from traindbg.capture.models import Member, Models
 from traindbg.errors import TraindbgError
 from traindbg.near_names import did_you_mean, near_names
+from traindbg.records import full_name
 from traindbg.session.states import Reason
-from traindbg.tensors.lookup import full_name
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,11 @@ from traindbg.capture.context import Context
 from traindbg.capture.watches import Watches
 from traindbg.conditions.selection import selects
 from traindbg.kernels.contents import REFUSALS, UnreadableError, contents_of
-from traindbg.records import TensorName
+from traindbg.records import WEIGHT_ROLES, TensorName
 
 # For each step and share. A model's weights can't crowd out its outputs, nor either what a watch is on.
 SHARE_BYTES = 128 << 20
 HELD = "the tensors held for a pause"
-_PARAMETER_ROLES = ("weight", "weight_grad")
 
 
 @dataclass
@@ -80,7 +79,7 @@ class Held:
             is_watched = any(
                 watch.globs and selects(watch, name, watches.measurer.activations) for watch in watches.pausing
             )
-            other = "parameters" if name.role in _PARAMETER_ROLES else "inputs, outputs and their gradients"
+            other = "parameters" if name.role in WEIGHT_ROLES else "inputs, outputs and their gradients"
             self._shares[name] = "watched tensors" if is_watched else other
         return self._shares[name]
 

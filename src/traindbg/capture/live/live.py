@@ -19,9 +19,9 @@ from traindbg.capture.models import Member
 from traindbg.capture.optimizers import Optimizers
 from traindbg.capture.verdicts import HALTED, Verdicts
 from traindbg.capture.watches import Watches
+from traindbg.records import full_name
 from traindbg.session.session import Stop
 from traindbg.session.wire import LIVE
-from traindbg.tensors.lookup import full_name
 
 _HELD_STEPS = 2  # Before a pause: the one to look at, and the one to compare it with.
 

@@ -15,12 +15,11 @@ from traindbg.capture.weights import weights_of
 from traindbg.errors import TraindbgError
 from traindbg.kernels.contents import REFUSALS
 from traindbg.near_names import did_you_mean, near_names
-from traindbg.records import TensorName
-from traindbg.replay.wording import dtype_name
+from traindbg.records import TensorName, dtype_name, full_name
 from traindbg.session import orders
 from traindbg.session.wire import Document
 from traindbg.tensors.chunks import Array
-from traindbg.tensors.lookup import full_name, spellings
+from traindbg.tensors.lookup import spellings
 
 _NOT_HELD = "Tensors are not held while the job runs freely; `step` runs a step with them held."
 

@@ -14,9 +14,8 @@ from traindbg.capture.optimizer_names import rate_name
 from traindbg.capture.probes.layers import Reading
 from traindbg.capture.weights import Named, weights_of
 from traindbg.conditions.diagnoses import facts
-from traindbg.records import Fact, TensorName
+from traindbg.records import Fact, TensorName, dtype_name
 from traindbg.replay.frames import is_users
-from traindbg.replay.wording import dtype_name
 
 _ROUNDING = 1e-4  # Rows that are computed alike may still be rounded differently.
 

@@ -20,7 +20,7 @@ class LiveDoctor:
         alert: Callable[[Finding], None],
     ) -> None:
         def on_failure(kind: str, step: int, error: Exception) -> None:
-            writer.add_gap(Gap(f"the diagnosis {kind}", step, f"Turned off after {type(error).__name__}: {error}"))
+            writer.add_gap(Gap.turned_off(f"the diagnosis {kind}", step, error))
 
         self._writer, self._alert = writer, alert
         self._doctor = Doctor(tuning, ignored, on_failure)

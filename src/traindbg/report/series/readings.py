@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from traindbg.conditions.measurements import ABS_MEAN_CHANGE, PREVIOUS_ABS_MEAN
+from traindbg.records import owner_and_role
 from traindbg.report.series.thinning import HAS_INF, HAS_NAN, Label, Points
 from traindbg.store import arrays
 from traindbg.store.fact_keys import HOLDS
@@ -21,16 +22,8 @@ Statistic = Literal["min", "max", "mean", "rms", "zero_share", "non_finite_share
 _MARKS = {"nan": HAS_NAN, "pos_inf": HAS_INF, "neg_inf": HAS_INF}
 _HISTORY: tuple[Statistic, ...] = ("max", "rms", "mean", "min", "zero_share")
 
-
-@lru_cache(maxsize=1 << 16)
-def module_and_role(name: str) -> tuple[str, str]:
-    """From a tensor's name, which spares reading two more columns."""
-    owner, colon, suffix = name.rpartition(":")
-    role = suffix.partition(".")[0]
-    if colon and role in ("input", "output", "output_grad"):
-        return owner, role
-    is_gradient = bool(colon) and role == "grad"
-    return (owner if is_gradient else name).rpartition(".")[0], "weight_grad" if is_gradient else "weight"
+# From a name, which spares reading two more columns.
+module_and_role = lru_cache(maxsize=1 << 16)(owner_and_role)
 
 
 @dataclass(frozen=True)
