@@ -10,7 +10,7 @@ from traindbg.conditions.formulas import Error
 from traindbg.conditions.judging import Coverage, Hits
 from traindbg.conditions.watches import Watch
 from traindbg.near_names import either
-from traindbg.records import Finding, Phase, Role, TensorName
+from traindbg.records import WEIGHT_ROLES, Finding, Phase, Role, TensorName, full_name
 from traindbg.store.blocks import Tensors
 from traindbg.words import listed
 
@@ -65,7 +65,7 @@ class Tally:
         if self._finding is None:
             return None
         hit = [self._tensors.names[number] for number in self._hit]
-        weights = [each.name.removesuffix(":grad") for each in hit if each.role in ("weight", "weight_grad")]
+        weights = [each.name.removesuffix(":grad") for each in hit if each.role in WEIGHT_ROLES]
         others = [f"It also hit on {_listed(hit[1:])}."] if hit[1:] else []
         return replace(self._finding, parameters=list(dict.fromkeys(weights)), notes=[*self._finding.notes, *others])
 
@@ -118,7 +118,6 @@ def _evidence(watch: Watch, hits: Hits) -> str:
 def _listed(tensors: list[TensorName]) -> str:
     spans_models = len({tensor.model for tensor in tensors}) > 1
     names = [
-        f"{each.model}/{each.name}" if spans_models and each.model and each.shown == each.name else each.shown
-        for each in tensors
+        full_name(each.model, each.name) if spans_models and each.shown == each.name else each.shown for each in tensors
     ]
     return listed(names, _MOST_NAMES)

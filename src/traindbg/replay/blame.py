@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from traindbg.kernels.table import measure
-from traindbg.records import Finding, Hop, Operand, Phase
+from traindbg.records import Finding, Hop, Operand, Phase, dtype_name
 from traindbg.replay import wording
 from traindbg.replay.events import Event, Evidence, Where, non_finite
 from traindbg.replay.frames import Place, Site, source_of
@@ -187,7 +187,7 @@ def _operands(evidence: Evidence | None) -> list[Operand]:
     labelled = [(f"input {number}" if len(inputs) > 1 else "input", tensor) for number, tensor in enumerate(inputs)]
     result = next((output for output in evidence.outputs if non_finite(measure(output))), evidence.outputs[0])
     return [
-        Operand(label, wording.dtype_name(tensor.dtype), tuple(tensor.shape), stats)
+        Operand(label, dtype_name(tensor.dtype), tuple(tensor.shape), stats)
         for label, tensor in [*labelled, ("result", result)]
         if not tensor.is_nested and (stats := measure(tensor)) is not None
     ]

@@ -15,6 +15,7 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Sampler, S
 
 from traindbg import torch_internals as internals
 from traindbg.capture.lineage.values import Values, attributes_of, is_a, library_of, name_of, number_of
+from traindbg.records import dtype_name
 from traindbg.store.lineage import DatasetGraph
 
 MAX_NODES = 200
@@ -208,7 +209,7 @@ def _is_operation(value: Any) -> bool:
 def _array_text(value: Any) -> str | None:
     is_array = library_of(value) == "numpy" and name_of(value) in ("ndarray", "memmap")
     if is_array or (type(value) is Tensor and not value.is_nested):
-        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+        return f"{dtype_name(value.dtype)}{list(value.shape)}"
     return None
 
 
