@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
-from watching import log_first, mlp, train, unchanged, watched
+from watching import batches, log_first, mlp, place, train, unchanged, watched
 
 from traindbg.capture.models import instances_of
 
@@ -110,3 +110,22 @@ def test_compiled_code_takes_batches_without_a_warning(folder):
             return total(), total(), [str(each.message) for each in caught if "Dynamo" in str(each.message)]
 
     unchanged(job, folder)
+
+
+def test_a_memory_map_can_be_closed_while_results_from_it_live(folder):
+    def job():
+        model = mlp()
+        with mmap.mmap(-1, 64) as memory, torch.no_grad():
+            copy = torch.frombuffer(memory, dtype=torch.float32).view(4, 4).double()
+            scores = model(torch.frombuffer(memory, dtype=torch.float32).view(4, 4))
+        return copy, scores
+
+    unchanged(job, folder)
+
+
+def test_an_op_on_a_numpy_batch_is_still_blamed(folder):
+    def data():
+        for x in batches(3, bad_step=2):
+            yield torch.from_numpy(x.numpy().copy()).log()  # guilty
+
+    assert place(watched(lambda: train(mlp(nn.ReLU()), data()), folder).fault) == ("forward", "log", None)

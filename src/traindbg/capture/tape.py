@@ -25,6 +25,7 @@ MAX_CALLS_WITHOUT_GRAD = 2048  # Past it, or past the bytes below, those calls a
 MAX_BYTES_WITHOUT_GRAD = 64 << 20
 LARGEST_KEPT_WITHOUT_GRAD = 16 << 20  # A larger operand of such a call may be a whole dataset.
 _VIEW_DEPTH = 8
+_CHEAP_COPY_BYTES = 64 << 10
 
 
 class Tape:
@@ -110,6 +111,8 @@ class Tape:
                     operand.kept = weakref.ref(operand.kept)
                 else:
                     self._loose_bytes += size
+                    if _is_borrowed(operand.kept) and _outweighs_a_copy(call, returned, size):
+                        self.copy_held(operand)
         self._loose_calls += not call.requires_grad
         if self._number - self._cleared_at > MAX_CALLS:
             self._keep_only(lambda result: False)
@@ -185,6 +188,23 @@ class Tape:
 
 def _shape(tensor: Tensor) -> tuple[int, ...]:
     return () if tensor.is_nested else tensor.shape
+
+
+def _is_borrowed(tensor: Tensor) -> bool:
+    """A memory map can't be closed while a tensor views it, and the job may keep a result for longer than that."""
+    try:
+        storage = tensor.untyped_storage()
+        return tensor.is_cpu and not (storage.resizable() or storage.is_shared())
+    except RuntimeError:  # It has no single storage.
+        return False
+
+
+def _outweighs_a_copy(call: Call, returned: Any, size: int) -> bool:
+    """Whether the call did so much work that copying `size` bytes adds little. A view does none."""
+    if call.kind != "op":
+        return True
+    is_new = type(returned) is Tensor and not _is_borrowed(returned)
+    return is_new and size <= max(_CHEAP_COPY_BYTES, 8 * returned.numel() * returned.itemsize)
 
 
 def _first(base: Tensor, *_: Tensor) -> Tensor:

@@ -31,10 +31,11 @@ def load() -> Kernel:
 
     compiled = compile_for(driver.active.get_current_target())
     run = compiled.run  # Loads it, which sets `function`.
-    function, metadata = compiled.function, compiled.packed_metadata
+    metadata = compiled.packed_metadata
 
     def launch(programs: int, stream: int, *arguments: int) -> None:
         # As Inductor does. `kernel[grid](...)` would bind, specialise and look up its arguments on each call.
-        run(programs, 1, 1, stream, function, metadata, None, None, None, *arguments)
+        # Naming `compiled` here keeps it alive: newer Tritons unload a kernel when it is collected.
+        run(programs, 1, 1, stream, compiled.function, metadata, None, None, None, *arguments)
 
     return Kernel(launch, driver.active.get_current_stream)
