@@ -371,7 +371,8 @@ def test_the_generator_call_outlives_the_discriminators_step(folder):
 @pytest.mark.parametrize("inside", [False, True])
 def test_a_job_that_raises_on_a_nan_is_told_where_it_came_from(folder, inside):
     def normal(mean):
-        return torch.distributions.Normal(mean, 1.0).log_prob(torch.zeros(()))
+        # Any earlier `torch.compile` in this process has turned the default off.
+        return torch.distributions.Normal(mean, 1.0, validate_args=True).log_prob(torch.zeros(()))
 
     def job():
         model = log_first(mlp(), *[Apply(normal)] * inside)
