@@ -69,8 +69,6 @@ export type Order =
   | { action: "unwatch"; id: number };
 
 export interface Reply {
-  /** Of the watch that was changed. */
-  id?: number;
   notes?: string[];
 }
 
@@ -88,7 +86,7 @@ export const giveOrder = (job: Job, order: Order): Promise<Reply> =>
 export const events = (job: Job, pos: number): Call<JobMessage> => ({ route: "live/events", params: { ...job, pos } });
 
 /** Its `conditions` are those that the script has registered. */
-export const jobWatches = (job: Job): Call<{ conditions?: Condition[] }> => ({ route: "live/watches", params: job });
+export const jobWatches = (job: Job): Call<{ conditions: Condition[] }> => ({ route: "live/watches", params: job });
 
 export const jobHits = (job: Job, id: number | undefined, range: HitRange): Call<HitPage> => ({
   route: "live/hits",

@@ -61,6 +61,8 @@ export interface TensorDocument {
   values: Nested | null;
   max_values: number;
   previous_step: number | null;
+  /** A paused job's remarks on it. */
+  notes?: string[];
   change: {
     threshold: Float;
     changed: number;

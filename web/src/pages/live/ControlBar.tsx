@@ -3,7 +3,6 @@ import { useState } from "preact/hooks";
 import { giveOrder, type JobState, modules, type Order } from "../../api/live";
 import { useApi } from "../../api/useApi";
 import { useAttempt } from "../../api/useAttempt";
-import { Badge, type Tone } from "../../components/Badge";
 import { Dialog } from "../../components/Dialog";
 import { submitting } from "../../components/Form";
 import { Prose } from "../../components/Prose";
@@ -12,43 +11,40 @@ import { formatCount, formatNumber } from "../../format";
 import { setParams } from "../../routing";
 import type { RunView } from "../run/links";
 import "./ControlBar.css";
+import { JobBadge } from "./JobBadge";
 import { type Followed, isListening } from "./useJob";
 
-const STATES: Record<JobState, [word: string, tone: Tone, sentence?: string]> = {
-  pending: ["starting", "plain", "The job has not called a model yet."],
-  running: ["running", "info"],
-  sending: ["running", "info", "The ranks are agreeing on a step."],
-  waiting: ["paused", "warning"],
-  ending: ["ending", "plain", "The job is writing its last records."],
-  mismatch: ["mismatch", "error", "The job runs another version of traindbg. Start `traindbg ui` from that one."],
-  finished: ["finished", "good", "The job has run to its end."],
-  halted: ["halted", "error", "The job was stopped by a fault, a watch or an order."],
-  failed: ["failed", "error", "The job ended with an error."],
-  killed: ["killed", "warning", "The job's process is gone. Its record goes as far as it had got."],
+const SENTENCES: Partial<Record<JobState, string>> = {
+  pending: "The job has not called a model yet.",
+  sending: "The ranks are agreeing on a step.",
+  ending: "The job is writing its last records.",
+  mismatch: "The job runs another version of traindbg. Start `traindbg ui` from that one.",
+  finished: "The job has run to its end.",
+  halted: "The job was stopped by a fault, a watch or an order.",
+  failed: "The job ended with an error.",
+  killed: "The job's process is gone. Its record goes as far as it had got.",
 };
 
-export function ControlBar({ followed, view }: { followed: Followed; view: RunView }) {
+export function ControlBar({ followed, overview, link }: RunView) {
   const { job, state, status, trouble, hasEnded } = followed;
   const { attempt, error } = useAttempt();
-  const [word, tone, sentence] = state ? STATES[state] : (["connecting", "plain"] as const);
+  const sentence = state ? SENTENCES[state] : "Connecting…";
   const metadata = isListening(followed) ? status?.metadata : undefined;
   return (
     <section class="card control" aria-label="Job control">
       <div class="row">
         <p class="row control-state" role="status">
-          <Badge tone={tone}>{word}</Badge>
+          {state && <JobBadge state={state} />}
           {metadata && <b>{metadata.place ?? `at step ${formatCount(metadata.step)}`}</b>}
           {sentence && (
             <span>
               <Prose text={sentence} />
             </span>
           )}
-          {hasEnded && <a href={view.link("overview")}>See what was found</a>}
+          {hasEnded && <a href={link("overview")}>See what was found</a>}
         </p>
         {metadata?.loss != null && <span class="soft">loss {formatNumber(metadata.loss, 4)}</span>}
-        {metadata && metadata.ranks > view.overview.ranks.length && (
-          <RankPicker rank={job.rank} count={metadata.ranks} />
-        )}
+        {metadata && metadata.ranks > overview.ranks.length && <RankPicker rank={job.rank} count={metadata.ranks} />}
         {!hasEnded && <Orders followed={followed} give={(order) => attempt(() => giveOrder(job, order))} />}
       </div>
       {metadata?.cause && (
@@ -56,7 +52,7 @@ export function ControlBar({ followed, view }: { followed: Followed; view: RunVi
           <Prose text={metadata.cause} />{" "}
           {metadata.reason === "fault" && (
             <>
-              <a href={view.link("overview")}>See its source</a>. Continuing goes on with these values.
+              <a href={link("overview")}>See its source</a>. Continuing goes on with these values.
             </>
           )}
         </p>
@@ -73,6 +69,7 @@ function Orders({ followed, give }: { followed: Followed; give: (order: Order) =
   const [isEnding, setEnding] = useState(false);
   const isReachable = isListening(followed) && !trouble;
   const isPaused = isReachable && !!pause;
+  const isFaulty = isPaused && status?.metadata.reason === "fault";
   const known = useApi(isPaused ? modules(job) : null).data?.modules.filter(({ is_leaf }) => is_leaf) ?? [];
   const hasModels = new Set(known.map(({ model }) => model)).size > 1;
   const when = (isAllowed: boolean, order: Order) => (isAllowed ? () => give(order) : undefined);
@@ -80,11 +77,11 @@ function Orders({ followed, give }: { followed: Followed; give: (order: Order) =
   const until = when(isPaused && !!module.trim(), { action: "until", module: module.trim() });
   return (
     <div class="row control-orders">
-      <Button primary act={when(isReachable, { action: pause ? "continue" : "pause" })}>
+      <Button primary={!isFaulty} act={when(isReachable, { action: pause ? "continue" : "pause" })}>
         {pause ? "Continue" : "Pause"}
       </Button>
       {isPaused && status?.metadata.can_skip && (
-        <Button act={() => give({ action: "skip" })} title="Drop this step's update, and go on">
+        <Button primary={isFaulty} act={() => give({ action: "skip" })} title="Drop this step's update, and go on">
           Skip update
         </Button>
       )}

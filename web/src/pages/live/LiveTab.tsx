@@ -10,15 +10,15 @@ import { ControlBar } from "./ControlBar";
 import { EventLog } from "./EventLog";
 import { HeldTensors } from "./HeldTensors";
 import "./LiveTab.css";
-import { isListening, useJob } from "./useJob";
+import { isListening } from "./useJob";
 
 export function LiveTab(view: RunView) {
-  const followed = useJob(view);
+  const { followed } = view;
   const { job, pause, events, missed } = followed;
   const status = isListening(followed) ? followed.status : undefined;
   return (
     <div class="stack">
-      <ControlBar followed={followed} view={view} />
+      <ControlBar {...view} />
       {status && pause && <HeldTensors key={pause} job={job} module={status.metadata.full_name} />}
       {status && !pause && (
         <div class="card">
@@ -51,7 +51,14 @@ function Endpoints({ endpoints }: { endpoints: Endpoint[] }) {
         <tbody>
           {endpoints.map(({ name, policy, fill, depth, fill_bytes, byte_budget, waits, drops }) => (
             <tr key={name}>
-              <td title={policy}>{name}</td>
+              <td>
+                {name}{" "}
+                {policy === "OVERWRITE" && (
+                  <span class="soft small" title="Drops are its normal way of making room">
+                    latest only
+                  </span>
+                )}
+              </td>
               <td class="clipped" title={`${formatBytes(fill_bytes)} of ${formatBytes(byte_budget)}`}>
                 <Meter share={Math.max(fill / depth, fill_bytes / byte_budget)} />
                 {formatCount(fill)} <span class="soft">of {formatCount(depth)}</span>

@@ -1,7 +1,8 @@
 import { useEffect, useState } from "preact/hooks";
 import { openSocket } from "../../api/client";
 import { events, type Job, type JobEvent, type JobMessage, type JobState, type JobStatus } from "../../api/live";
-import type { RunView } from "../run/links";
+import type { RunState } from "../../api/run";
+import { snapshot } from "../../api/snapshot";
 
 const MOST_EVENTS = 200;
 const [FIRST_RETRY_MS, SLOWEST_RETRY_MS] = [250, 5000];
@@ -27,9 +28,9 @@ export interface Followed extends Heard {
 }
 
 /** Follows a job while it runs. After a break it asks for the events since the last that it saw. */
-export function useJob({ run, rank, overview }: RunView): Followed {
-  const job = { run, rank };
-  const isAlive = overview.state === "running";
+export function useJob(job: Job, recorded?: RunState): Followed {
+  const { run, rank } = job;
+  const isAlive = recorded === "running" && !snapshot;
   const [heard, setHeard] = useState<Heard>({ events: [], missed: 0 });
 
   useEffect(() => {
@@ -69,7 +70,7 @@ export function useJob({ run, rank, overview }: RunView): Followed {
   }, [run, rank, isAlive]);
 
   const metadata = heard.status?.metadata;
-  const state = isAlive ? metadata?.state : overview.state;
+  const state = isAlive ? metadata?.state : recorded;
   const moved = heard.events.findLast(({ kind }) => kind === "state")?.pos;
   return {
     ...heard,

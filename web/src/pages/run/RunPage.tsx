@@ -1,12 +1,13 @@
 import { overview as overviewOf } from "../../api/run";
 import { snapshot } from "../../api/snapshot";
 import { useApi } from "../../api/useApi";
-import { StateBadge } from "../../components/Badge";
 import { Await, Empty } from "../../components/Status";
 import { Tabs } from "../../components/Tabs";
 import { TopBar } from "../../components/TopBar";
 import { counted } from "../../format";
 import { integerParam, setParams, useRoute } from "../../routing";
+import { JobBadge } from "../live/JobBadge";
+import { isListening, useJob } from "../live/useJob";
 import { runHref, type RunView } from "./links";
 import { TABS } from "./tabs";
 
@@ -26,6 +27,8 @@ function OneRun({ run }: { run: string }) {
   const chosenRank = integerParam(params, "rank");
   // The rank at fault is the one worth seeing first.
   const rank = chosenRank ?? overview?.findings[0]?.rank ?? overview?.ranks[0] ?? 0;
+  const followed = useJob({ run, rank }, overview?.state);
+  const liveStep = isListening(followed) ? followed.status?.metadata.step : undefined;
   const link: RunView["link"] = (tab, more) => runHref(run, tab, { rank: chosenRank, ...more });
 
   return (
@@ -33,8 +36,8 @@ function OneRun({ run }: { run: string }) {
       <TopBar title={run === "." ? (overview?.name ?? "Run") : run}>
         {overview && (
           <>
-            <StateBadge state={overview.state} />
-            <span class="soft clipped">{counted(overview.steps, "step")}</span>
+            <JobBadge state={followed.state ?? overview.state} />
+            <span class="soft clipped">{counted(liveStep ?? overview.steps, "step")}</span>
             <Tabs
               label="Views of this run"
               links={tabs
@@ -64,7 +67,7 @@ function OneRun({ run }: { run: string }) {
         <Await loaded={loaded}>
           {(data) =>
             current ? (
-              <current.View run={run} rank={rank} overview={data} link={link} />
+              <current.View run={run} rank={rank} overview={data} followed={followed} link={link} />
             ) : (
               <Empty title="There is no such view" />
             )

@@ -2,6 +2,7 @@ import type { Overview } from "../../api/run";
 import type { Marker } from "../../charts/LineChart";
 import type { Params } from "../../query";
 import { href } from "../../routing";
+import type { Followed } from "../live/useJob";
 
 /** What every tab of a run's page is given. */
 export interface RunView {
@@ -10,6 +11,8 @@ export interface RunView {
   rank: number;
   /** Refreshed while the job runs. */
   overview: Overview;
+  /** What its job says of itself. */
+  followed: Followed;
   /** A link to a tab of this run and rank. */
   link: (tab: string, params?: Params) => string;
 }

@@ -24,6 +24,6 @@ export const TABS: Tab[] = [
   { id: "graph", label: "Graph", View: GraphTab, saved: true },
   { id: "tensors", label: "Tensors", View: TensorsTab },
   { id: "watches", label: "Watchpoints", View: WatchesTab },
-  { id: "lineage", label: "Lineage", View: LineageTab },
   { id: "live", label: "Live", View: LiveTab, offered: ({ state }) => state === "running" },
+  { id: "lineage", label: "Lineage", View: LineageTab },
 ];

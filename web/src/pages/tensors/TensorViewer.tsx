@@ -3,6 +3,7 @@ import type { Call } from "../../api/client";
 import type { TensorDocument, TensorView } from "../../api/tensors";
 import { useApi } from "../../api/useApi";
 import { Card } from "../../components/Card";
+import { Notes } from "../../components/Notes";
 import { chosenOption, Segmented } from "../../components/Segmented";
 import { Await, Empty } from "../../components/Status";
 import { counted, formatCount, formatNumber, formatType } from "../../format";
@@ -46,6 +47,7 @@ export function TensorViewer({ title, describe, download }: Props) {
           <div class="tensor-viewer">
             <Slice whole={document} describe={describe} />
             <div class="stack">
+              <Notes notes={document.notes ?? []} />
               <Histogram {...document.histogram} />
               <StatisticsList stats={document.statistics} />
               {document.non_finite && <NonFinitePlaces whole={document} found={document.non_finite} />}

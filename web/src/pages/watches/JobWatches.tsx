@@ -10,7 +10,6 @@ import { Notes } from "../../components/Notes";
 import { Failure } from "../../components/Status";
 import { hrefWith, integerParam, setParams, useRoute } from "../../routing";
 import { heldName } from "../live/HeldTensors";
-import type { Followed } from "../live/useJob";
 import type { RunView } from "../run/links";
 import { globsIn, RECOMMENDED } from "./draft";
 import { chosenRange, Hits, HitsCard } from "./HitsCard";
@@ -19,12 +18,12 @@ import { WatchItem } from "./WatchItem";
 
 interface Props {
   view: RunView;
-  followed: Followed;
   catalogue: Catalogue;
 }
 
 /** The watches of a job that listens. */
-export function JobWatches({ view: { link }, followed: { job, status, pause }, catalogue }: Props) {
+export function JobWatches({ view: { link, followed }, catalogue }: Props) {
+  const { job, status, pause } = followed;
   const { watches, metadata } = status!;
   const { params } = useRoute();
   const [opened, setOpened] = useState<{ watch: JobWatch; how: "Edit" | "Narrow" }>();

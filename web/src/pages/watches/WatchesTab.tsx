@@ -4,7 +4,7 @@ import { chosenOption, Segmented } from "../../components/Segmented";
 import { Await, Empty } from "../../components/Status";
 import { setParams, useRoute } from "../../routing";
 import { ControlBar } from "../live/ControlBar";
-import { isListening, useJob } from "../live/useJob";
+import { isListening } from "../live/useJob";
 import type { RunView } from "../run/links";
 import { JobWatches } from "./JobWatches";
 import { RecordWatches } from "./RecordWatches";
@@ -13,13 +13,13 @@ import "./WatchesTab.css";
 const SUBJECTS = { job: "Watch the job from now on", record: "Check the steps so far" };
 
 export function WatchesTab(view: RunView) {
-  const followed = useJob(view);
+  const { followed } = view;
   const loaded = useApi(catalogue);
   const chosen = chosenOption(SUBJECTS, useRoute().params.get("in"));
   const subject = followed.hasEnded ? "record" : chosen;
   return (
     <div class="stack">
-      {(followed.status || !followed.hasEnded) && <ControlBar followed={followed} view={view} />}
+      {(followed.status || !followed.hasEnded) && <ControlBar {...view} />}
       {!followed.hasEnded && (
         <div>
           <Segmented
@@ -35,7 +35,7 @@ export function WatchesTab(view: RunView) {
           subject === "record" ? (
             <RecordWatches view={view} catalogue={known} />
           ) : isListening(followed) ? (
-            <JobWatches view={view} followed={followed} catalogue={known} />
+            <JobWatches view={view} catalogue={known} />
           ) : (
             followed.state && <Empty title="The job takes no watchpoints now" />
           )
