@@ -22,7 +22,7 @@ MOST_LISTING_SECONDS, MOST_START_SECONDS = 1.0, 0.2
 JOB = """
 import argparse, sys, time
 import torch, torch._dynamo, pyarrow.parquet
-import traindbg.capture.backward_passes, traindbg.capture.loaders, traindbg.store.tables
+import traindbg.capture.hooks.backward_passes, traindbg.capture.hooks.loaders, traindbg.store.tables
 from traindbg.kernels.table import warm_up
 
 warm_up()

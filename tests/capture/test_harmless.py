@@ -16,7 +16,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from watching import Apply, batches, log_first, mlp, place, train, unchanged, watched
 
-from traindbg.capture import module_calls, optimizers, tape
+from traindbg.capture import tape
+from traindbg.capture.hooks import module_calls, optimizers
 
 calls_seen = 0
 

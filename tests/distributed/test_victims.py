@@ -1,6 +1,6 @@
 """Which ranks' findings a reader keeps."""
 
-from traindbg.capture.doubt import RECEIVED
+from traindbg.capture.ranks.doubt import RECEIVED
 from traindbg.records import Finding
 from traindbg.store.folder import create_run
 from traindbg.store.reader import Run

@@ -13,11 +13,11 @@ from torch import nn
 from torch.nn import functional as F
 from watching import Apply, batches, log_first, mlp, train, watched
 
-from traindbg.capture import rescue
+from traindbg.capture.faults import rescue
 from traindbg.cli.main import main
-from traindbg.replay.packing import METADATA_KEY
-from traindbg.replay.rerun import rerun
-from traindbg.replay.unpacking import unpack
+from traindbg.replay.saved.packing import METADATA_KEY
+from traindbg.replay.saved.rerun import rerun
+from traindbg.replay.saved.unpacking import unpack
 
 
 @pytest.fixture

@@ -7,36 +7,36 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from traindbg.capture.backward_passes import BackwardPasses
-from traindbg.capture.by_hand import HandUpdates
 from traindbg.capture.clock import Clock
 from traindbg.capture.context import GATE, MODULE_STATISTICS, TAPE, Context
-from traindbg.capture.cuda_graphs import CudaGraphs
 from traindbg.capture.dumps.dumps import Dumps
-from traindbg.capture.flow import Flow
-from traindbg.capture.gate import Gate
-from traindbg.capture.gradient_tools import GradientTools
-from traindbg.capture.judge import Judge
+from traindbg.capture.faults.by_hand import HandUpdates
+from traindbg.capture.faults.gate import Gate
+from traindbg.capture.faults.judge import Judge
+from traindbg.capture.faults.rescue import Rescue
+from traindbg.capture.graph.flow import Flow
+from traindbg.capture.hooks.backward_passes import BackwardPasses
+from traindbg.capture.hooks.cuda_graphs import CudaGraphs
+from traindbg.capture.hooks.gradient_tools import GradientTools
+from traindbg.capture.hooks.loaders import Loaders
+from traindbg.capture.hooks.module_calls import ModuleCalls
+from traindbg.capture.hooks.opaque_calls import OpaqueCalls
+from traindbg.capture.hooks.optimizers import Optimizers
+from traindbg.capture.hooks.outside_ops import OutsideOps
+from traindbg.capture.hooks.writes import Writes
 from traindbg.capture.kernel_gaps import add_kernel_gaps, warm_up_kernel
 from traindbg.capture.lineage.recorder import Recorder
 from traindbg.capture.lineage.training import Training
 from traindbg.capture.live.live import Live
-from traindbg.capture.loaders import Loaders
 from traindbg.capture.models import Models
-from traindbg.capture.module_calls import ModuleCalls
-from traindbg.capture.opaque_calls import OpaqueCalls
 from traindbg.capture.optimizer_names import OptimizerNames
-from traindbg.capture.optimizers import Optimizers
-from traindbg.capture.outside_ops import OutsideOps
-from traindbg.capture.parallelism import Parallelism
 from traindbg.capture.probes.probes import Probes
-from traindbg.capture.rescue import Rescue
+from traindbg.capture.ranks.parallelism import Parallelism
 from traindbg.capture.scope import Scope
 from traindbg.capture.sheet import Sheet
 from traindbg.capture.tape import Tape
 from traindbg.capture.watches import Watches
 from traindbg.capture.weights import Weights
-from traindbg.capture.writes import Writes
 from traindbg.conditions.diagnoses.live import LiveDoctor
 from traindbg.conditions.watches import tuning_of
 from traindbg.records import Gap, Options

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from traindbg.capture.clock import Clock
-from traindbg.capture.crew import Crew
+from traindbg.capture.faults.rescue import Rescue
 from traindbg.capture.listeners import ModuleListeners
 from traindbg.capture.models import Models
 from traindbg.capture.optimizer_names import OptimizerNames
-from traindbg.capture.rescue import Rescue
+from traindbg.capture.ranks.crew import Crew
 from traindbg.capture.scope import Scope
 from traindbg.capture.sheet import Sheet
 from traindbg.capture.tape import Tape

@@ -11,7 +11,7 @@ from torch.amp import GradScaler
 
 from traindbg import torch_internals as internals
 from traindbg.capture.context import Context
-from traindbg.capture.judge import Judge
+from traindbg.capture.faults.judge import Judge
 from traindbg.capture.probes.layers import describe
 from traindbg.capture.watch_measurements import Measurer
 from traindbg.conditions.hits import HitLog

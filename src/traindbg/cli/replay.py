@@ -27,7 +27,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 
 def replay(args: argparse.Namespace) -> int:
     from traindbg.formats.opening import open_folder
-    from traindbg.replay.retrial import chosen_fault, retry
+    from traindbg.replay.saved.retrial import chosen_fault, retry
 
     run = open_folder(args.run)
     retrial = retry(run, chosen_fault(run, step=args.step, rank=args.rank), float64=args.float64, script=args.script)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from math import isfinite, nan
 
-from traindbg import wording
+from traindbg import fault_wording as wording
+from traindbg.fault_wording import Wording
 from traindbg.formats.measuring import is_spoilt
 from traindbg.formats.reading import PARAMETER, Call, Step, Tensor
 from traindbg.formats.trail import Event, only_minus_inf
 from traindbg.records import Finding, Hop, Node, Operand, Source, Stats
-from traindbg.wording import Wording
 
 CURVE_KEY = "non_finite"
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from traindbg.fault_wording import MAX_OPERANDS, kinds, shortened
 from traindbg.kernels.table import measure
 from traindbg.records import Finding, Hop, Operand, Phase, dtype_name
 from traindbg.replay import wording
@@ -15,7 +16,6 @@ from traindbg.replay.events import Event, Evidence, Where, non_finite
 from traindbg.replay.frames import Place, Site, source_of
 from traindbg.replay.player import Outcome, Script, play
 from traindbg.replay.samples import Samples, find_samples
-from traindbg.wording import MAX_OPERANDS, kinds, shortened
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from traindbg.kernels.table import measure
-from traindbg.records import dtype_name
-from traindbg.replay.events import Event, Evidence, non_finite
-from traindbg.wording import (
+from traindbg.fault_wording import (
     ALL_MASKED,
     BACKWARD_ADVICE,
     FORWARD_ADVICE,
@@ -22,6 +19,9 @@ from traindbg.wording import (
     share,
     values,
 )
+from traindbg.kernels.table import measure
+from traindbg.records import dtype_name
+from traindbg.replay.events import Event, Evidence, non_finite
 
 _MASK_THE_INPUT = (
     "Discarding a bad result, with `torch.where` or a mask, does not keep it out of the backward pass, where 0 times "

@@ -12,8 +12,8 @@ from traindbg.capture.dumps.copies import why_unreadable
 from traindbg.capture.dumps.explanations import Census
 from traindbg.capture.dumps.saver import Saver
 from traindbg.capture.dumps.timeline import Timeline
+from traindbg.capture.hooks.module_calls import MAX_TENSORS_PER_CALL
 from traindbg.capture.models import Member
-from traindbg.capture.module_calls import MAX_TENSORS_PER_CALL
 from traindbg.records import TensorName
 from traindbg.replay.trees import tensors_in
 from traindbg.settings.dump_properties import DumpProperties

@@ -7,7 +7,6 @@ from contextlib import ExitStack
 
 from torch import Tensor
 
-from traindbg.capture.backward_passes import BackwardPasses
 from traindbg.capture.context import Context
 from traindbg.capture.dumps.chosen import ChosenModules
 from traindbg.capture.dumps.hits import DumpingWatches
@@ -15,6 +14,7 @@ from traindbg.capture.dumps.ops import Ops
 from traindbg.capture.dumps.recorder import RECENT, FlightRecorder
 from traindbg.capture.dumps.saver import Saver
 from traindbg.capture.dumps.timeline import Timeline
+from traindbg.capture.hooks.backward_passes import BackwardPasses
 from traindbg.capture.watches import Watches
 from traindbg.replay.calls import Pass
 from traindbg.settings.dump_properties import DumpProperties

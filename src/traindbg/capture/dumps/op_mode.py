@@ -25,7 +25,7 @@ from torch.overrides import TorchFunctionMode
 from traindbg import torch_internals as internals
 from traindbg.capture.context import Context
 from traindbg.capture.dumps.copies import snapshot
-from traindbg.capture.module_calls import MAX_TENSORS_PER_CALL
+from traindbg.capture.hooks.module_calls import MAX_TENSORS_PER_CALL
 from traindbg.op_names import node_op_name, op_name
 from traindbg.patching import patch
 from traindbg.records import Phase, Role, TensorName

@@ -15,7 +15,7 @@ from traindbg.capture.dumps.op_mode import Op, OpMode
 from traindbg.capture.dumps.overflows import Overflows
 from traindbg.capture.dumps.saver import Saver
 from traindbg.capture.dumps.timeline import Timeline, WantsStep, every_step
-from traindbg.capture.module_calls import MAX_TENSORS_PER_CALL
+from traindbg.capture.hooks.module_calls import MAX_TENSORS_PER_CALL
 from traindbg.capture.numbers import Number
 from traindbg.capture.sheet import PART_ROWS
 from traindbg.kernels.table import StatsTable

@@ -16,15 +16,15 @@ from torch.optim import Optimizer, lr_scheduler
 from torch.utils.data import DataLoader
 
 from traindbg import torch_internals as internals
-from traindbg.capture.backward_passes import BackwardPasses
 from traindbg.capture.context import Context
+from traindbg.capture.hooks.backward_passes import BackwardPasses
+from traindbg.capture.hooks.loaders import Loaders
 from traindbg.capture.lineage.feeds import Feeds
 from traindbg.capture.lineage.losses import loss_function
 from traindbg.capture.lineage.notes import Action
 from traindbg.capture.lineage.recorder import LINEAGE, Recorder
 from traindbg.capture.lineage.tuning import Tuning
 from traindbg.capture.lineage.values import attributes_of, is_a
-from traindbg.capture.loaders import Loaders
 from traindbg.capture.models import Member, instances_of
 from traindbg.capture.numbers import LateNumber
 from traindbg.capture.weights import weights_of

@@ -9,6 +9,8 @@ from dataclasses import replace
 
 from traindbg.capture.context import Context
 from traindbg.capture.dumps.dumps import Dumps
+from traindbg.capture.faults.verdicts import HALTED, SKIPPED, WENT_ON, Verdicts
+from traindbg.capture.hooks.optimizers import Optimizers
 from traindbg.capture.live import edits
 from traindbg.capture.live.company import Company
 from traindbg.capture.live.goals import ModuleGoal, StepGoal, check_module
@@ -18,8 +20,6 @@ from traindbg.capture.live.rechecking import recheck
 from traindbg.capture.live.signals import noting_signals
 from traindbg.capture.live.window import Window
 from traindbg.capture.models import Member, Model
-from traindbg.capture.optimizers import Optimizers
-from traindbg.capture.verdicts import HALTED, SKIPPED, WENT_ON, Verdicts
 from traindbg.capture.watches import Watches
 from traindbg.conditions.hits import hit_documents
 from traindbg.conditions.judging import Hits

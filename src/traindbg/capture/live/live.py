@@ -11,13 +11,13 @@ import torch
 from traindbg import torch_internals as internals
 from traindbg.capture.context import Context
 from traindbg.capture.dumps.dumps import Dumps
+from traindbg.capture.faults.verdicts import HALTED, Verdicts
+from traindbg.capture.hooks.optimizers import Optimizers
 from traindbg.capture.live.desk import Desk
 from traindbg.capture.live.goals import ModuleGoal
 from traindbg.capture.live.held import Held
 from traindbg.capture.live.looking import Looking
 from traindbg.capture.models import Member
-from traindbg.capture.optimizers import Optimizers
-from traindbg.capture.verdicts import HALTED, Verdicts
 from traindbg.capture.watches import Watches
 from traindbg.records import full_name
 from traindbg.session.session import Stop

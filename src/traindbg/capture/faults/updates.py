@@ -8,14 +8,14 @@ from collections.abc import Sequence
 import torch
 from torch.optim import Optimizer
 
-from traindbg.capture.investigation import names_of
+from traindbg.capture.faults.investigation import names_of
 from traindbg.capture.weights import Spoilt
+from traindbg.fault_wording import kinds, number, share
 from traindbg.kernels.table import measure
 from traindbg.records import Operand, dtype_name
 from traindbg.replay.blame import Cause, non_finite_finding
 from traindbg.replay.events import non_finite
 from traindbg.replay.frames import Place
-from traindbg.wording import kinds, number, share
 
 _GENERAL = "Lower the learning rate, and check its schedule and the optimizer's other settings."
 

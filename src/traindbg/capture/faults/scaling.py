@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from traindbg.capture.judge import Judge
+from traindbg.capture.faults.judge import Judge
 from traindbg.capture.numbers import Number
 from traindbg.capture.weights import Spoilt
 from traindbg.replay.frames import Place

@@ -17,11 +17,11 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from traindbg import torch_internals as internals
 from traindbg.capture.context import GATE, MODULE_STATISTICS, TAPE, Context
+from traindbg.capture.hooks.views import View, as_view, is_own_reshaping, view_of
+from traindbg.capture.hooks.writes import Writes
 from traindbg.capture.models import Member, Model
 from traindbg.capture.probes.probes import Probes
-from traindbg.capture.views import View, as_view, is_own_reshaping, view_of
 from traindbg.capture.weights import weights_of
-from traindbg.capture.writes import Writes
 from traindbg.patching import patch
 from traindbg.records import TensorName
 from traindbg.replay.calls import Call

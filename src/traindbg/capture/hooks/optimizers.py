@@ -15,8 +15,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from traindbg import torch_internals as internals
 from traindbg.capture.context import GATE, Context
-from traindbg.capture.gate import Gate, Stepping
-from traindbg.capture.judge import Judge
+from traindbg.capture.faults.gate import Gate, Stepping
+from traindbg.capture.faults.judge import Judge
 from traindbg.capture.models import instances_of
 from traindbg.capture.probes.probes import Probes
 from traindbg.patching import patch

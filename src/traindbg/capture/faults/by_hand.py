@@ -15,11 +15,11 @@ from torch import Tensor
 
 from traindbg import torch_internals as internals
 from traindbg.capture.context import Context
-from traindbg.capture.investigation import has_bad_loss
-from traindbg.capture.judge import GRADIENTS_WERE_FINITE, Judge
+from traindbg.capture.faults.investigation import has_bad_loss
+from traindbg.capture.faults.judge import GRADIENTS_WERE_FINITE, Judge
+from traindbg.capture.faults.updates import blame_update
 from traindbg.capture.models import Weight
 from traindbg.capture.probes.probes import Probes
-from traindbg.capture.updates import blame_update
 from traindbg.capture.weights import Named, Spoilt, weights_of
 from traindbg.kernels.table import measure
 from traindbg.replay.blame import Cause

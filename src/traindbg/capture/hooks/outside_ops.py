@@ -17,9 +17,9 @@ from torch.overrides import TorchFunctionMode
 
 from traindbg import torch_internals as internals
 from traindbg.capture.context import GATE, TAPE, Context
-from traindbg.capture.judge import Judge
+from traindbg.capture.faults.judge import Judge
+from traindbg.capture.hooks.writes import Writes
 from traindbg.capture.probes.probes import Probes
-from traindbg.capture.writes import Writes
 from traindbg.op_names import op_name
 from traindbg.patching import patch
 from traindbg.replay.ambient import Randomness

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from traindbg import torch_internals as internals
 from traindbg.capture.context import Context
-from traindbg.capture.edges import MAX_SOURCES, Origins
+from traindbg.capture.graph.edges import MAX_SOURCES, Origins
+from traindbg.capture.hooks.module_calls import MAX_TENSORS_PER_CALL
 from traindbg.capture.models import Member, Model
-from traindbg.capture.module_calls import MAX_TENSORS_PER_CALL
 from traindbg.records import Gap, Node, TensorName
 from traindbg.replay.frames import Place, place_of, source_of
 from traindbg.replay.trees import tensors_in

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from traindbg.errors import TraindbgError
-from traindbg.replay.packing import FORMAT, METADATA_KEY, NAMED_TYPES
+from traindbg.replay.saved.packing import FORMAT, METADATA_KEY, NAMED_TYPES
 from traindbg.replay.trees import swap_leaves
 from traindbg.store.files import reason_of
 

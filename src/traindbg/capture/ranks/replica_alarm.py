@@ -7,7 +7,7 @@ import math
 import os
 from typing import Any
 
-from traindbg.capture.crew import WEIGHTS_KEY, Crew, within
+from traindbg.capture.ranks.crew import WEIGHTS_KEY, Crew, within
 from traindbg.records import Finding
 from traindbg.report.terminal import print_alert
 from traindbg.store.replicas import TOLERANCE

@@ -10,8 +10,8 @@ from typing import NoReturn
 from torch import Tensor
 
 from traindbg.capture.context import Context
-from traindbg.capture.doubt import RECEIVED
-from traindbg.capture.whole_weights import sharded_weights
+from traindbg.capture.ranks.doubt import RECEIVED
+from traindbg.capture.ranks.whole_weights import sharded_weights
 from traindbg.errors import Halt
 from traindbg.records import Finding
 from traindbg.replay.blame import Cause

@@ -9,10 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from traindbg import torch_internals as internals
-from traindbg.capture.by_hand import HandUpdates
 from traindbg.capture.context import Context
-from traindbg.capture.judge import Judge
-from traindbg.capture.updates import blame_update
+from traindbg.capture.faults.by_hand import HandUpdates
+from traindbg.capture.faults.judge import Judge
+from traindbg.capture.faults.updates import blame_update
 from traindbg.capture.weights import Spoilt, weights_of
 from traindbg.replay.frames import Place, place_of
 from traindbg.replay.trees import tensors_in

@@ -67,7 +67,7 @@ class Rescue:
 
     def save_op(self, cause: Cause, *, halting: bool = True) -> dict[str, str]:
         """What `traindbg replay` runs. Nothing for a fault that no op made."""
-        from traindbg.replay.packing import pack
+        from traindbg.replay.saved.packing import pack
 
         if not halting and self._ops_saved >= MAX_OPS_IF_GOING_ON:
             return {}

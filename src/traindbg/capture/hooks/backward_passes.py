@@ -15,9 +15,9 @@ from torch.amp import GradScaler
 from torch.compiler import is_dynamo_compiling
 
 from traindbg import torch_internals as internals
-from traindbg.capture.by_hand import HandUpdates
 from traindbg.capture.context import GATE, Context
-from traindbg.capture.judge import Judge
+from traindbg.capture.faults.by_hand import HandUpdates
+from traindbg.capture.faults.judge import Judge
 from traindbg.capture.listeners import Listeners
 from traindbg.capture.numbers import Number
 from traindbg.capture.outbox import Unscaled

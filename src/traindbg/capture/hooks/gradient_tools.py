@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from traindbg import torch_internals as internals
 from traindbg.capture.context import GATE, Context
-from traindbg.capture.judge import Judge
+from traindbg.capture.faults.judge import Judge
 from traindbg.capture.probes.probes import Probes
 from traindbg.patching import patch
 

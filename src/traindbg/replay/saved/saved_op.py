@@ -8,17 +8,17 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from traindbg.fault_wording import kinds, share
 from traindbg.kernels.table import measure
 from traindbg.records import Finding, Operand, dtype_name
-from traindbg.replay.allowed_ops import NotAllowed
 from traindbg.replay.events import non_finite
-from traindbg.replay.rerun import Rerun, draws_from, rerun
-from traindbg.replay.retrial import InFloat64, Retrial
-from traindbg.replay.standalone import write_script
-from traindbg.replay.unpacking import SavedCall, SavedOp, unpack
+from traindbg.replay.saved.allowed_ops import NotAllowed
+from traindbg.replay.saved.rerun import Rerun, draws_from, rerun
+from traindbg.replay.saved.retrial import InFloat64, Retrial
+from traindbg.replay.saved.standalone import write_script
+from traindbg.replay.saved.unpacking import SavedCall, SavedOp, unpack
 from traindbg.store.reader import Run
 from traindbg.tensors.saved import saved_file
-from traindbg.wording import kinds, share
 
 
 def retry_saved_op(run: Run, finding: Finding, *, float64: bool, script: Path | None) -> Retrial:

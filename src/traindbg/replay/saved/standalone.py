@@ -12,9 +12,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from traindbg.errors import TraindbgError
-from traindbg.replay.allowed_ops import allowed_op
-from traindbg.replay.rerun import Rerun, changes_its_input, draws_from
-from traindbg.replay.unpacking import SavedDevice, SavedTensor
+from traindbg.replay.saved.allowed_ops import allowed_op
+from traindbg.replay.saved.rerun import Rerun, changes_its_input, draws_from
+from traindbg.replay.saved.unpacking import SavedDevice, SavedTensor
 from traindbg.store.files import reason_of, whole_file
 
 _HEADER = '"""Written by `traindbg replay`: one op, on the inputs that it failed on."""\n'

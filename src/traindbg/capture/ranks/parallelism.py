@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from traindbg import torch_internals as internals
 from traindbg.capture.context import RANKS, Context
 from traindbg.capture.models import Model, instances_of
-from traindbg.capture.replica_alarm import ReplicaAlarm
+from traindbg.capture.ranks.replica_alarm import ReplicaAlarm
 from traindbg.capture.weights import weights_of
 from traindbg.patching import patch
 from traindbg.records import Fact

@@ -14,10 +14,10 @@ from torch.optim import Optimizer
 
 from traindbg import torch_internals as internals
 from traindbg.capture.context import Context
-from traindbg.capture.investigation import Edit, Investigation, has_bad_loss, held_data
+from traindbg.capture.faults.investigation import Edit, Investigation, has_bad_loss, held_data
+from traindbg.capture.faults.updates import blame_update
+from traindbg.capture.faults.verdicts import Verdicts
 from traindbg.capture.numbers import LateNumber
-from traindbg.capture.updates import blame_update
-from traindbg.capture.verdicts import Verdicts
 from traindbg.capture.weights import Spoilt
 from traindbg.kernels.table import measure
 from traindbg.replay.blame import Cause

@@ -9,16 +9,16 @@ from dataclasses import replace
 from torch import Tensor
 
 from traindbg.capture.context import Context
-from traindbg.capture.doubt import RECEIVED, doubt_of, lateness
 from traindbg.capture.numbers import is_finite
+from traindbg.capture.ranks.doubt import RECEIVED, doubt_of, lateness
+from traindbg.capture.ranks.whole_weights import gather
 from traindbg.capture.weights import Spoilt
-from traindbg.capture.whole_weights import gather
+from traindbg.fault_wording import kinds, share
 from traindbg.records import Phase
 from traindbg.replay.blame import Cause, explain, non_finite_finding, reproduce
 from traindbg.replay.calls import Held, Pass, calls_of
 from traindbg.replay.frames import Place
 from traindbg.replay.player import Outcome, Script
-from traindbg.wording import kinds, share
 
 # All replays of one fault together. Other ranks may be waiting for a job that goes on.
 SECONDS_IF_HALTING = 600.0

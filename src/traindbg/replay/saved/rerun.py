@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from traindbg.replay.allowed_ops import NotAllowed, allowed_op, by_name, check_arguments
 from traindbg.replay.events import Evidence
+from traindbg.replay.saved.allowed_ops import NotAllowed, allowed_op, by_name, check_arguments
+from traindbg.replay.saved.unpacking import SavedCall, SavedDevice, SavedTensor
 from traindbg.replay.trees import swap_leaves, tensors_in
-from traindbg.replay.unpacking import SavedCall, SavedDevice, SavedTensor
 
 
 @dataclass(frozen=True)

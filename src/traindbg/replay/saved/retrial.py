@@ -70,7 +70,7 @@ def chosen_fault(run: Run, *, step: int | None, rank: int | None) -> Finding:
 
 def retry(run: Run, finding: Finding, *, float64: bool = False, script: Path | None = None) -> Retrial:
     if "op" in finding.saved:
-        from traindbg.replay.saved_op import retry_saved_op
+        from traindbg.replay.saved.saved_op import retry_saved_op
 
         retrial = retry_saved_op(run, finding, float64=float64, script=script)
     else:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from traindbg import torch_internals as internals
-from traindbg.capture.crew import QUIET_SECONDS, SHARDS_KEY, Crew, within
 from traindbg.capture.models import Models
+from traindbg.capture.ranks.crew import QUIET_SECONDS, SHARDS_KEY, Crew, within
 from traindbg.capture.weights import weights_of
 
 MAX_BYTES = 1 << 30  # Of all ranks' shards together.

@@ -15,11 +15,11 @@ from torch.utils.hooks import RemovableHandle
 
 from traindbg import torch_internals as internals
 from traindbg.capture.context import Context
-from traindbg.capture.judge import Judge
+from traindbg.capture.faults.judge import Judge
+from traindbg.capture.faults.scaling import SkipStreak
 from traindbg.capture.models import Weight
 from traindbg.capture.optimizer_names import rate_name
 from traindbg.capture.probes.probes import Probes
-from traindbg.capture.scaling import SkipStreak
 from traindbg.capture.weights import Named, Spoilt
 from traindbg.replay.frames import Place, place_of, variable_name
 

@@ -1,0 +1,1 @@
+"""Records which module feeds which."""

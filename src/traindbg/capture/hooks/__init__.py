@@ -1,0 +1,1 @@
+"""The places at which torch tells us of the job."""

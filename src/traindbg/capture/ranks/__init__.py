@@ -1,0 +1,1 @@
+"""What a rank knows of the others, and tells them."""

@@ -1,0 +1,1 @@
+"""A guilty op, saved in a run and run again anywhere."""
