@@ -72,7 +72,7 @@ def full_name(model: str | None, name: str) -> str:
 def owner_and_role(name: str) -> tuple[str, Role]:
     """From a tensor's name alone."""
     owner, colon, suffix = name.rpartition(":")
-    role = suffix.partition(".")[0]
+    role = suffix.partition(".")[0].partition("[")[0]
     if colon and role in ("input", "output", "output_grad"):
         return owner, cast(Role, role)
     is_gradient = bool(colon) and role == "grad"

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from traindbg.compare.history import SOME
 from traindbg.compare.rows import Array, Window, starts_of_runs
-from traindbg.records import ABS_MEAN, COUNT, MAX, MEAN, MIN, NAN, NEG_INF, POS_INF, RMS
+from traindbg.records import ABS_MEAN, COUNT, MAX, MEAN, MIN, NAN, NEG_INF, POS_INF, RMS, SOME
 
 _FLOOR = 0.1
 _ROWS_IN_CACHE = 8192

@@ -13,7 +13,7 @@ import numpy as np
 
 from traindbg.compare.rows import Array, Window, joined, without_stats
 from traindbg.compare.tolerance import precision_of
-from traindbg.records import WEIGHT_ROLES, Dumped, Stats, TensorName, owner_and_role
+from traindbg.records import SOME, WEIGHT_ROLES, Dumped, Stats, TensorName, owner_and_role
 from traindbg.store import arrays
 from traindbg.store.blocks import STATS_COLUMNS, Tensors
 from traindbg.store.dumps import read_index
@@ -24,7 +24,6 @@ from traindbg.store.recorded_blocks import RecordedBlocks, column_values
 from traindbg.store.scan import open_columns
 
 NO_END = sys.maxsize // 2
-SOME = 0.5  # Stands for a count that is above zero, and otherwise unknown.
 _FILES_AT_ONCE = 2
 _SCALARS = ("loss", "learning_rate", "skipped")
 
