@@ -82,8 +82,10 @@ function About({ found, command, onSaved }: { found: Lineage; command: string; o
 
 function Values({ title, values }: { title: string; values: Record<string, unknown> }) {
   const known = Object.entries(values).filter(([, value]) => value !== null);
+  // A PyTorch run's `model_size` counts parameters. MindSpore's is its checkpoint's size.
+  const isBytes = (name: string) => name.endsWith("memory") || (name === "model_size" && !values.trainable_parameters);
   const text = (name: string, value: unknown) =>
-    typeof value === "number" && /^model_size$|memory$/.test(name) ? formatBytes(value) : formatValue(value, 6);
+    typeof value === "number" && isBytes(name) ? formatBytes(value) : formatValue(value, 6);
   if (!known.length) return null;
   return (
     <Card title={title}>
