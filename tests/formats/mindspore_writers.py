@@ -122,7 +122,7 @@ def write_dump(top, ops, batches, weights, *, rank=0, number=0, old=False, keep=
 
             with np.errstate(all="ignore"):
                 values[op.name] = np.asarray(op.compute(*inputs()))
-            if op.kind.startswith("Apply"):
+            if op.kind.startswith(("Apply", "Adam")):
                 weights[op.inputs[0]] = values[op.name]
             dumped += [(op.kind, op.name, "input", slot, each) for slot, each in enumerate(inputs())]
             dumped.append((op.kind, op.name, "output", 0, values[op.name]))
@@ -184,7 +184,7 @@ def training(top, middle, batches, *, derivative=np.positive, update=lambda w, g
         Op(LOSS, [last], np.mean, 30),
         Op(slope, [last], derivative, 20),
         Op(gradient, ["inputs0", slope], lambda x, each: x.T @ each, 10),
-        Op(UPDATE, ["fc.weight", gradient], update),
+        Op(options.pop("updater", UPDATE), ["fc.weight", gradient], update),
     ]
     batches = [{name: np.array(value, np.float32) for name, value in batch.items()} for batch in batches]
     return write_dump(top, ops, batches, {"fc.weight": np.eye(2, dtype=np.float32)}, **options)

@@ -180,3 +180,44 @@ def test_without_its_graph_a_dump_keeps_the_names_of_its_execution_order(tmp_pat
 def test_fuzzed_files(tmp_path, pattern, options):
     top = training(tmp_path, [LOG], [NEGATIVE], **options)
     fuzz(top, sorted(top.rglob(pattern)), rounds=12)
+
+
+def add_output(top, kind, slot, value):
+    for path in list(top.glob(f"rank_0/Net/0/*/{kind}.*.output.0.*")):
+        np.save(path.with_name(path.name.replace(".output.0.", f".output.{slot}.")), np.full((2, 2), value, np.float32))
+
+
+def test_a_kernel_s_working_memory_is_neither_blamed_nor_compared(tmp_path, ask):
+    norm = Op(f"{NET}bn-BatchNorm2d/BatchNorm-op0", [FC], np.positive)
+    for name, junk in (("a", 7), ("b", np.nan)):
+        add_output(training(tmp_path / name, [norm], [GOOD, GOOD]), "BatchNorm", 1, junk)
+    assert open_folder(tmp_path / "b").findings == []
+    assert ask("diff", tmp_path / "a", tmp_path / "b")["first_difference"] is None
+    assert ask("tensor", tmp_path / "b", "BatchNorm-op0:output.1")["statistics"]["nan"] == 4
+
+
+def with_adam(top, junk, **options):
+    training(top, [], [GOOD, GOOD], updater="Default/optimizer-Adam/Adam-op0", **options)
+    add_output(top, "Adam", 0, junk)
+    return top
+
+
+@pytest.mark.parametrize("sides", [("input", "output"), ("output",)])
+def test_what_adam_never_wrote_neither_raises_an_alarm_nor_hides_one(tmp_path, ask, sides):
+    options = {"keep": lambda step, name, side: side in sides}
+    a, b = with_adam(tmp_path / "a", 0, **options), with_adam(tmp_path / "b", np.nan, **options)
+    assert open_folder(b).findings == []
+    assert ask("diff", a, b)["first_difference"] is None
+    [finding] = open_folder(with_adam(tmp_path / "c", 0, derivative=lambda x: x / 0, **options)).findings
+    assert (finding.severity, finding.step, finding.phase, finding.op) == ("error", 0, "backward", "sqrt")
+
+
+@pytest.mark.parametrize("numbers", [(0, 1), (2, 1)])
+def test_files_that_number_ops_otherwise_than_the_graph(tmp_path, numbers):
+    second = Op(f"{NET}Log-op2", [LOG.name], np.log, 12)
+    top = training(tmp_path, [LOG, second], [{"inputs0": [[2, 3], [0.5, 5]]}])
+    for old, new in zip((1, 2), numbers, strict=True):
+        for path in list(top.glob(f"rank_0/Net/0/0/*_Log-op{old}.0.0.*")):
+            path.rename(path.with_name(path.name.replace(f"-op{old}.0.0.", f"-op{new}.1.1.")))
+    [finding] = open_folder(top).findings
+    assert (finding.node, finding.source.line) == (second.name, 12)

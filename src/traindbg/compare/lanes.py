@@ -20,6 +20,7 @@ from traindbg.compare.pairing import pair_rows
 from traindbg.compare.rows import Array, Window
 from traindbg.compare.tolerance import EXACT, FLOAT32, INTEGER, ROUNDING, Tolerance, drifted
 from traindbg.errors import TraindbgError
+from traindbg.formats.measuring import is_void
 from traindbg.records import Dumped, Role, TensorName
 
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -147,7 +148,7 @@ class Lane:
         self, compared: Compared, row: int, dumps: tuple[Dumps, Dumps], floor: float, *, on_average: bool
     ) -> None:
         ours, theirs = dumps[0].get(compared.key(row)), dumps[1].get((compared.b.tensor[row], compared.b.call[row]))
-        if ours is None or theirs is None:
+        if ours is None or theirs is None or is_void(compared.a.stats_of(row)):
             return
         try:
             golden, target = self.a.run.load(ours), self.b.run.load(theirs)

@@ -165,7 +165,7 @@ def _has_recovered(step: Step, cases: list[_Case], earlier: _Case) -> bool | Non
     if any(weight.stats.nan > 0 for weight in weights) or cases[0].origin.given == "parameter":
         return False
     if weights:
-        return not any(is_spoilt(weight.stats) for weight in weights) or None
+        return not any(is_spoilt(weight.stats) for weight in weights) or (False if earlier.harmed else None)
     # Spoilt weights that are not dumped show as a fault in an earlier op.
     is_earlier = cases[0].origin.number < earlier.origin.number
     return False if is_earlier or cases[0].origin.given else None

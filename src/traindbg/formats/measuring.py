@@ -65,3 +65,8 @@ def from_summary(size: float, low: float | None, high: float | None, mean: float
 
 def is_spoilt(stats: Stats) -> bool:
     return stats.nan > 0 or stats.pos_inf > 0 or stats.neg_inf > 0
+
+
+def is_void(stats: Stats) -> bool:
+    """Only its size is known, as of memory that may never have been written."""
+    return not isnan(stats.size) and all(map(isnan, stats[1:]))

@@ -17,9 +17,11 @@ from traindbg.formats import mindspore_graph
 from traindbg.formats.csv_files import read_rows
 from traindbg.formats.folder import Folder, Malformed
 from traindbg.formats.layouts import NUMBER, RANK_FOLDER
+from traindbg.formats.measuring import from_summary
 from traindbg.formats.messages import parse
 from traindbg.formats.mindspore_files import STATISTIC_FILE, Entry, read_entries
 from traindbg.formats.mindspore_graph import OpGraph, is_weight_name, module_of, op_node, parameter_node, scopes_of
+from traindbg.formats.mindspore_numbering import Numbering, spelling
 from traindbg.formats.npy import read_npy
 from traindbg.formats.reading import PARAMETER, Call, Graph, NodeKey, Record, Step, Tensor, key_of, tensor_name
 from traindbg.protobuf_schema import message_classes
@@ -29,6 +31,18 @@ MAX_GRAPH_BYTES = 512 << 20
 _GRAPH_FILE = re.compile(
     r"(?:graphs/ms_output_trace_code|execution_order/ms_execution_order)_graph_(\d{1,9})\.(pb|csv)"
 )
+# Slots that are a kernel's working memory. Wherever it has no use for them, they hold whatever was there before.
+_SCRATCH = {
+    ("BatchNorm", "output"): (1, 2, 3, 4),
+    ("BatchNormGrad", "input"): (3, 4, 5),
+    ("LSTM", "output"): (3, 4),
+    ("LSTMV2", "output"): (3, 4),
+    ("LSTMGrad", "input"): (10,),
+    ("GRUV2", "output"): (2, 3),
+    ("CudnnGRU", "output"): (2, 3),
+}
+# On a CPU these write only to their first inputs, which are dumped afterwards, and leave their outputs as scratch.
+_IN_PLACE = ("Adam", "AdamWeightDecay", "ApplyRMSProp", "ApplyCenteredRMSProp")
 
 
 class _Place(NamedTuple):
@@ -102,6 +116,7 @@ class _Graphs:
         self.results: set[NodeKey] = set()
         self.weights: set[str] = set()
         self._spelt: dict[tuple[int | None, bool, str], Node] = {}  # By graph, being a parameter, and spelling.
+        self._numberings: dict[int, Numbering] = {}
         for number, file in sorted(files.items()):
             if file.endswith(".pb"):
                 with folder.reading(file):
@@ -111,9 +126,13 @@ class _Graphs:
                 with folder.reading(order):
                     self._add(number, _from_order([cells[0] for _, cells in read_rows(folder, order)]))
 
+    def renumbered(self, graph: int, entries: list[Entry]) -> dict[str, Node]:
+        ops = self._numberings[graph].ops_of(entries) if graph in self._numberings else {}
+        return {name: self._spelt[graph, False, spelling(op)] for name, op in ops.items()}
+
     def node(self, graph: int, entry: Entry) -> Node:
         is_parameter = entry.kind == PARAMETER
-        key = is_parameter, _spelling(entry.name)
+        key = is_parameter, spelling(entry.name)
         # A subgraph's ops are filed under the root graph.
         if (node := self._spelt.get((graph, *key)) or self._spelt.get((None, *key))) is None:
             node = parameter_node(entry.name) if is_parameter else op_node(entry.name, entry.kind, [])
@@ -130,13 +149,14 @@ class _Graphs:
         self.given_infinity |= {(model, name) for name in graph.given_infinity}
         self.results |= {(model, graph.result)} if graph.result else set()
         self.weights |= graph.weights
+        self._numberings[number] = Numbering(graph.sources, (name for name, node in graph.nodes.items() if node.op))
         for name, node in graph.nodes.items():
             self.nodes[model, name] = node = replace(node, model=model) if is_apart else node
             if node.op is not None or node.kind == PARAMETER:
                 # 2.0 names a file after the last part only, and 2.10 after the whole.
-                for spelling in (_spelling(name.rpartition("/")[2]), _spelling(name)):
-                    self._spelt[number, node.kind == PARAMETER, spelling] = node
-                    self._spelt.setdefault((None, node.kind == PARAMETER, spelling), node)
+                for spelt in (spelling(name.rpartition("/")[2]), spelling(name)):
+                    self._spelt[number, node.kind == PARAMETER, spelt] = node
+                    self._spelt.setdefault((None, node.kind == PARAMETER, spelt), node)
 
 
 def _read_graph(folder: Folder, file: str) -> OpGraph:
@@ -144,10 +164,6 @@ def _read_graph(folder: Folder, file: str) -> OpGraph:
     if not message.nodes and not message.parameters:
         raise Malformed("holds no graph")
     return mindspore_graph.op_graph(message)
-
-
-def _spelling(name: str) -> str:
-    return name.replace("--", "_").replace("/", "_").replace(".", "_").replace(" ", "_")
 
 
 def _from_order(names: list[str]) -> OpGraph:
@@ -163,8 +179,9 @@ def _calls(entries: list[Entry], graphs: _Graphs, graph: int) -> list[Call]:
     """An op in a loop runs more than once, and then a slot comes again."""
     grouped: list[tuple[Node, dict[tuple[str, int], Entry]]] = []
     latest: dict[str, dict[tuple[str, int], Entry]] = {}
+    renumbered = graphs.renumbered(graph, entries)
     for entry in entries:
-        node, slot = graphs.node(graph, entry), (entry.side, entry.slot)
+        node, slot = renumbered.get(entry.name) or graphs.node(graph, entry), (entry.side, entry.slot)
         if node.name not in latest or slot in latest[node.name]:
             latest[node.name] = {}
             grouped.append((node, latest[node.name]))
@@ -176,9 +193,15 @@ def _call(node: Node, entries: list[Entry], graphs: _Graphs) -> Call:
     call = Call(node, module_of(node.parent), got_infinity=key_of(node) in graphs.given_infinity)
     sources = graphs.sources.get(key_of(node), [])
     gives: Role = "output_grad" if node.phase == "backward" else "input" if node.phase == "input" else "output"
+    updated = {each.slot: each for each in entries if each.side == "input"}
     for entry in entries:
+        is_scratch = entry.slot in _SCRATCH.get((node.kind, entry.side), ())
+        if entry.side == "output" and node.kind in _IN_PLACE:
+            is_scratch, entry = entry.slot not in updated, updated.get(entry.slot, entry)._replace(side="output")
         name = tensor_name(node.name, entry.side, entry.slot)
         tensor = Tensor(name, gives, entry.dtype, entry.shape, entry.stats, entry.file)
+        if is_scratch:
+            tensor.stats = from_summary(entry.stats.size, None, None, None, None)
         if entry.side == "input":
             tensor.role, tensor.source = "input", sources[entry.slot] if entry.slot < len(sources) else None
         (call.inputs if entry.side == "input" else call.outputs).append(tensor)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from traindbg.formats.measuring import is_spoilt
+from traindbg.formats.measuring import is_spoilt, is_void
 from traindbg.formats.reading import PARAMETER, Call, NodeKey, Tensor, key_of
 from traindbg.records import Node, Stats
 
@@ -85,6 +85,8 @@ class _Follower:
     def _visit(self, call: Call, number: int) -> None:
         node = call.node
         results = call.outputs or list(filter(None, [self._read_as.get(key_of(node))]))
+        if node.phase == "optimizer" and all(is_void(tensor.stats) for tensor in results):
+            results = [tensor for tensor in call.inputs if tensor.role == "weight_grad"]  # All that tells of it.
         spoilt = [tensor for tensor in results if is_spoilt(tensor.stats)]
         result = max(spoilt, key=lambda tensor: tensor.stats.nan > 0, default=None)
         parents = list(self._parents(call, number, result))

@@ -18,13 +18,14 @@ def spellings(model: str | None, name: str) -> set[str]:
 
 
 def matching(dumps: Sequence[Dumped], pattern: str) -> list[Dumped]:
-    """By the first reading that fits: a tensor's name, a glob, or a module's name; then the same in any letter case."""
+    """By the first that fits: a tensor's name, a glob, a module's name, an op's without its scope; then in any case."""
     pattern = pattern.strip()
     known = {(dumped.model, dumped.name) for dumped in dumps}
     tests: list[Callable[[str, str], bool]] = [
         str.__eq__,
         fnmatchcase,
         lambda name, module: name.startswith((f"{module}:", f"{module}.", f"{module}/")),
+        lambda name, end: f"/{end}:" in f"{name}:",
     ]
     for fold in (str, str.casefold):
         for test in tests:
