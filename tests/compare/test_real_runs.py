@@ -249,3 +249,25 @@ def test_the_command(base, record, capsys):
 def test_bad_usage(base, capsys, flags, words):
     assert main(["diff", str(base.path), str(base.path), *flags]) == 2
     assert words in capsys.readouterr().err
+
+
+def gan(change):
+    torch.manual_seed(0)
+    maker, critic = nn.Linear(4, 2), nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 1))
+    of_maker, of_critic = (torch.optim.SGD(each.parameters(), lr=0.05) for each in (maker, critic))
+    for step in range(4):
+        if step == 2 and change == "decay":
+            of_critic.param_groups[0]["weight_decay"] = 0.1
+        fake = maker(torch.randn(16, 4))
+        of_critic.zero_grad()
+        (critic(fake.detach()) - critic(torch.randn(16, 2))).mean().backward()
+        of_critic.step()
+        of_maker.zero_grad()
+        critic(2 * fake if step == 2 and change == "input" else fake).mean().neg().backward()
+        of_maker.step()
+
+
+def test_an_update_within_the_step_comes_before_the_calls_that_follow_it(tmp_path):
+    same, decay, other = (watched(lambda each=each: gan(each), tmp_path).run for each in (None, "decay", "input"))
+    assert parting(same, decay) == (2, "optimizer", "0", "update")
+    assert parting(same, other)[3] != "update"

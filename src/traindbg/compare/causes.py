@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, cast
 
-import numpy as np
-
 from traindbg.compare.history import History
 from traindbg.compare.lanes import INPUT, WEIGHT_GRAD, Compared, Lane
 from traindbg.compare.results import Difference, Place, TensorPair
@@ -71,7 +69,8 @@ def _explain_weight(spot: Spot, around: Surroundings, pair: TensorPair, steps: A
     agreed = int(before.a.step[0])
     place = _update_place(spot, pair.place, agreed, steps)
     causes = list(_update_causes(spot, around, before))
-    if not causes and np.any(before.error[before.role == WEIGHT_GRAD] > before.rounding[before.role == WEIGHT_GRAD]):
+    apart = before.a.tensor[(before.role == WEIGHT_GRAD) & (before.error > before.rounding)].tolist()
+    if not causes and any(spot.lane.name(tensor).model == place.model for tensor in apart):
         cause = "The gradients were already further apart than one rounding, and the update has added to that."
         return Difference(place, "drift", message, [cause])
     causes = causes or [

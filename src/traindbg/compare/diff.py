@@ -9,7 +9,7 @@ import numpy as np
 from traindbg.compare.causes import explain, explain_loss, place_of
 from traindbg.compare.changes import changes_between, remarks_on_resuming
 from traindbg.compare.history import History
-from traindbg.compare.lanes import WEIGHT, Lane
+from traindbg.compare.lanes import OUTPUT, WEIGHT, WEIGHT_GRAD, Lane
 from traindbg.compare.listing import list_tensors
 from traindbg.compare.ranks import lanes_of
 from traindbg.compare.results import Diff, Difference, Listing
@@ -30,7 +30,7 @@ def diff_runs(a: Run, b: Run, tolerance: Tolerance = _BY_DTYPE, *, dump_step: in
     found = scan(lanes)
     if not len(found.steps) and not _may_go_by_loss(lanes[0]):
         raise TraindbgError(f"{a.path} and {b.path} have nothing in common: {_why_unrelated(lanes[0])}.")
-    spot = _by_learning_rate(lanes, found) or found.parting
+    spot = _by_learning_rate(lanes, found) or _by_earlier_update(found) or found.parting
     first, differing = _explained(spot, found) if spot else (None, None)
     if (by_loss := _by_loss(lanes, found)) and (first is None or by_loss.place.step < first.place.step):
         first, differing = by_loss, None
@@ -81,6 +81,24 @@ def _by_learning_rate(lanes: list[Lane], found: Scan) -> Spot | None:
     has_noise = found.inexact.step < later[0]
     row = int(errors.argmax() if has_noise else (errors > 0).argmax())
     return Spot(lane, rows, row) if errors[row] > has_noise * rows.rounding[row] else None
+
+
+def _by_earlier_update(found: Scan) -> Spot | None:
+    """A model that runs again after its update, as a GAN's critic does, shows new weights before they have a row."""
+    spot = found.parting
+    if spot is None or found.inexact is None or spot.rows.role[spot.row] != OUTPUT:
+        return None
+    lane = spot.lane
+    gradients = map(lane.name, spot.rows.a.tensor[: spot.row][spot.rows.role[: spot.row] == WEIGHT_GRAD].tolist())
+    updated = {(each.model, each.name.removesuffix(":grad")) for each in gradients}
+    if not updated or (rows := lane.step(spot.step + 1)) is None:
+        return None
+    has_noise = found.inexact.when < spot.when
+    for row in np.flatnonzero((rows.role == WEIGHT) & (rows.error > has_noise * rows.tolerance)).tolist():
+        weight = lane.name(rows.key(row)[0])
+        if (weight.model, weight.name) in updated:
+            return Spot(lane, rows, row)
+    return None
 
 
 def _by_loss(lanes: list[Lane], found: Scan) -> Difference | None:
