@@ -54,7 +54,7 @@ class WatchList:
 
     def require(self, id: int) -> tuple[Watch, ...]:
         if id not in self.by_id:
-            known = f"There are {', '.join(map(str, self.by_id))}." if self.by_id else "The job has none."
+            known = f"The ids in use are {', '.join(map(str, self.by_id))}." if self.by_id else "The job has none."
             raise TraindbgError(f"There is no watch {id}. {known}")
         return self.by_id[id]
 

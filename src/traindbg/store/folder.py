@@ -69,6 +69,8 @@ def read_command(folder: Path) -> list[str]:
 def _why_not_a_run(folder: Path) -> str:
     if not folder.exists():
         return f"{folder} does not exist."
+    if not folder.is_dir():
+        return f"{folder} is a file. Name a run's folder, and unpack an archive first."
     inside = sorted(folder.glob(f"*/{RUN_FILE}"))
     hint = f" Did you mean {inside[-1].parent}?" if inside else ""
     return f"{folder} is not a run folder: it has no {RUN_FILE}.{hint}"
