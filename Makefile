@@ -6,6 +6,9 @@ INSTALLED := .venv/.installed
 WEB_INSTALLED := web/node_modules/.installed
 BUNDLE := src/traindbg/server/static
 HALTED_STATUS := 3
+BENCHMARKS ?= rivals kernel memory stacks check diff ranks dumps lineage foreign live ui faults scale
+# As an ordinary install does. Where Python may not write bytecode, each process would compile the source again.
+COMPILE := $(BIN)/python -m compileall -q src
 DEVICE ?= cuda
 GPU_FIGURES ?= $(or $(OUT),build)/gpu-figures.json
 
@@ -20,6 +23,7 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	@command -v "$${CHROMIUM:-chromium}" || command -v chromium-browser || command -v google-chrome || \
 	echo "No Chromium: the browser tests will be skipped. Install it, or set CHROMIUM to its path."
+	$(COMPILE)
 	$(BIN)/pytest --numprocesses 2
 
 lint: $(INSTALLED) $(WEB_INSTALLED)
@@ -36,8 +40,8 @@ web: $(WEB_INSTALLED)
 
 # One missed target does not cost the other figures.
 bench: $(INSTALLED)
-	missed=0; for name in kernel memory stacks check diff ranks dumps lineage foreign live ui; do $(BIN)/python benchmarks/$$name.py || missed=1; done; \
-	exit $$missed
+	$(COMPILE)
+	missed=0; for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || missed=1; done; exit $$missed
 
 # Installs nothing, as a borrowed GPU machine may have no network. A failed test does not cost the figures.
 gpu-check: export PYTHONPATH := $(CURDIR)/src
