@@ -5,7 +5,20 @@ import struct
 import numpy as np
 import pytest
 from formats.fuzzing import fuzz
-from formats.mindspore_writers import FC, GOOD, LOG, LOSS, NEGATIVE, NET, UPDATE, Op, encode, faulty, training
+from formats.mindspore_writers import (
+    FC,
+    GOOD,
+    LOG,
+    LOSS,
+    NEGATIVE,
+    NET,
+    UPDATE,
+    Op,
+    encode,
+    faulty,
+    training,
+    write_dump,
+)
 
 from traindbg.cli.main import main
 from traindbg.formats.opening import open_folder
@@ -221,3 +234,16 @@ def test_files_that_number_ops_otherwise_than_the_graph(tmp_path, numbers):
             path.rename(path.with_name(path.name.replace(f"-op{old}.0.0.", f"-op{new}.1.1.")))
     [finding] = open_folder(top).findings
     assert (finding.node, finding.source.line) == (second.name, 12)
+
+
+def test_an_evaluation_that_is_filed_under_early_steps_does_not_take_the_blame(tmp_path):
+    spoilt = {"fc.weight": np.full((2, 2), np.nan, np.float32)}
+    ops = [Op(FC, ["inputs0", "fc.weight"], np.matmul), Op(LOSS, [FC], np.mean)]
+    write_dump(faulty(tmp_path), ops, [{"inputs0": np.ones((2, 2), np.float32)}] * 2, spoilt, number=1)
+    assert [(each.step, each.node) for each in open_folder(tmp_path).findings] == [(2, LOG.name)]
+
+
+def test_a_fault_of_such_an_evaluation_is_still_found(tmp_path):
+    training(tmp_path, [LOG], [GOOD] * 3)
+    training(tmp_path, [LOG], [NEGATIVE], number=1)
+    assert [(each.step, each.model, each.node) for each in open_folder(tmp_path).findings] == [(0, "graph1", LOG.name)]

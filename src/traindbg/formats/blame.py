@@ -32,15 +32,19 @@ class Blame:
         self._pending: tuple[Finding, _Case] | None = None
         self._is_spoilt = False  # From then on, every non-finite value is an effect.
         self._flagged = False
+        self._late: list[Step] = []
 
     def feed(self, step: Step) -> None:
         if self._is_spoilt:
             return
+        if late := [replace(call, is_late=False) for call in step.calls if call.is_late]:
+            if not _is_clean(late) and len(self._late) < MAX_FINDINGS:
+                self._late.append(replace(step, calls=late))
+            step = replace(step, calls=[call for call in step.calls if not call.is_late])
         if all(call.node.kind == PARAMETER for call in step.calls):
             self._judge_without_ops(step)
             return
-        is_clean = not any(is_spoilt(each.stats) for call in step.calls for each in (*call.inputs, *call.outputs))
-        cases = [] if is_clean else list(_cases(step.calls, follow(step.calls, self._nodes)))
+        cases = [] if _is_clean(step.calls) else list(_cases(step.calls, follow(step.calls, self._nodes)))
         if self._pending is not None:
             self._settle(*self._pending, _has_recovered(step, cases, self._pending[1]))
         if cases and not self._is_spoilt:
@@ -51,6 +55,8 @@ class Blame:
             self._add(flagged_finding(call, step))
 
     def findings(self) -> list[Finding]:
+        while self._late:
+            self.feed(self._late.pop(0))
         if self._pending is not None:
             self._settle(*self._pending, None)
         return list(self._findings.values())
@@ -88,6 +94,10 @@ class Blame:
             )
         if first is not None or finding.severity == "error" or len(self._findings) < MAX_FINDINGS:
             self._findings[finding.key] = finding
+
+
+def _is_clean(calls: list[Call]) -> bool:
+    return not any(is_spoilt(each.stats) for call in calls for each in (*call.inputs, *call.outputs))
 
 
 def _cases(calls: list[Call], events: list[Event]) -> Iterator[_Case]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 from itertools import groupby
+from math import inf
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from traindbg.formats.folder import Folder, Malformed
 from traindbg.formats.layouts import NUMBER, RANK_FOLDER
 from traindbg.formats.measuring import from_summary
 from traindbg.formats.messages import parse
-from traindbg.formats.mindspore_files import STATISTIC_FILE, Entry, read_entries
+from traindbg.formats.mindspore_files import STATISTIC_FILE, Entry, read_entries, time_of
 from traindbg.formats.mindspore_graph import OpGraph, is_weight_name, module_of, op_node, parameter_node, scopes_of
 from traindbg.formats.mindspore_numbering import Numbering, spelling
 from traindbg.formats.npy import read_npy
@@ -64,10 +65,12 @@ def read(folder: Folder) -> Iterator[Record]:
         if graphs.nodes:
             yield Graph(rank, list(graphs.nodes.values()))
         updated: dict[tuple[int, str], Tensor] = {}  # Each weight, by the step that will use it.
-        for step, alike in groupby((place for place in places if place.rank == rank), lambda place: place.step):
-            entries = [(each.graph, read_entries(folder, each.directory, files[each.directory])) for each in alike]
+        own = [place for place in places if place.rank == rank]
+        late = _late(own, files)
+        for step, alike in groupby(own, lambda place: place.step):
+            entries = [(each, read_entries(folder, each.directory, files[each.directory])) for each in alike]
             entries.sort(key=lambda pair: pair[1][0].time if pair[1] else 0)
-            calls = [call for graph, found in entries for call in _calls(found, graphs, graph)]
+            calls = [call for place, found in entries for call in _calls(found, graphs, place.graph, place in late)]
             if calls:
                 yield Step(rank, step, _with_parameters(calls, step, graphs, updated), _loss(calls, graphs))
 
@@ -88,6 +91,18 @@ def _place(folder: Folder, directory: str) -> _Place | None:
         return None
     step, graph_number = (int(each) if NUMBER.fullmatch(each) else 0 for each in (iteration, graph))
     return _Place(_rank(folder, directory), step, graph_number, directory)
+
+
+def _late(places: list[_Place], files: dict[str, list[str]]) -> set[_Place]:
+    """MindSpore starts to count anew for an evaluation, and so files it among the first steps of training."""
+    late: set[_Place] = set()
+    next_time = inf
+    for _, alike in groupby(reversed(places), lambda place: place.step):
+        times = {place: time for place in alike if (time := time_of(files[place.directory])) is not None}
+        if (earliest := min(times.values(), default=inf)) < next_time:
+            late |= {place for place, time in times.items() if time > next_time}
+            next_time = earliest
+    return late
 
 
 def _graph_files(folder: Folder) -> dict[int, dict[int, str]]:
@@ -175,7 +190,7 @@ def _from_order(names: list[str]) -> OpGraph:
     return graph
 
 
-def _calls(entries: list[Entry], graphs: _Graphs, graph: int) -> list[Call]:
+def _calls(entries: list[Entry], graphs: _Graphs, graph: int, is_late: bool) -> list[Call]:
     """An op in a loop runs more than once, and then a slot comes again."""
     grouped: list[tuple[Node, dict[tuple[str, int], Entry]]] = []
     latest: dict[str, dict[tuple[str, int], Entry]] = {}
@@ -186,11 +201,11 @@ def _calls(entries: list[Entry], graphs: _Graphs, graph: int) -> list[Call]:
             latest[node.name] = {}
             grouped.append((node, latest[node.name]))
         latest[node.name][slot] = entry
-    return [_call(node, [slots[slot] for slot in sorted(slots)], graphs) for node, slots in grouped]
+    return [_call(node, [slots[slot] for slot in sorted(slots)], graphs, is_late) for node, slots in grouped]
 
 
-def _call(node: Node, entries: list[Entry], graphs: _Graphs) -> Call:
-    call = Call(node, module_of(node.parent), got_infinity=key_of(node) in graphs.given_infinity)
+def _call(node: Node, entries: list[Entry], graphs: _Graphs, is_late: bool) -> Call:
+    call = Call(node, module_of(node.parent), got_infinity=key_of(node) in graphs.given_infinity, is_late=is_late)
     sources = graphs.sources.get(key_of(node), [])
     gives: Role = "output_grad" if node.phase == "backward" else "input" if node.phase == "input" else "output"
     updated = {each.slot: each for each in entries if each.side == "input"}
@@ -214,7 +229,7 @@ def _with_parameters(
     """Parameters are dumped after the update, and stay last as `NAME:output`. Data and weights as used go first."""
     weights = {name: tensor for (due, name), tensor in updated.items() if due == step}
     updated.clear()
-    for call in reversed(calls):
+    for call in reversed([call for call in calls if not call.is_late]):
         if call.node.kind == PARAMETER and call.node.name in graphs.weights and call.outputs:
             updated.setdefault((step + 1, call.node.name), call.outputs[0])
         elif call.node.phase == "forward":

@@ -56,6 +56,12 @@ def read_entries(folder: Folder, directory: str, files: list[str]) -> list[Entry
     return sorted(entries, key=lambda entry: entry.time)
 
 
+def time_of(files: list[str]) -> int | None:
+    """A moment within a directory's run, if a file's name tells one."""
+    found = filter(None, (_FILE.fullmatch(file.rpartition("/")[2][:4096]) for file in files))
+    return next((int(parts["time"]) for parts in found), None)
+
+
 def _plain(name: str) -> str:
     return name.replace("/", "_").replace(".", "_")
 

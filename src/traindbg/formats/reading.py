@@ -47,6 +47,7 @@ class Call:
     overflow: bool | None = None  # Whether the chip flagged it; None where nothing was checked.
     entry: str | None = None  # Its name in the dump, where that is not its node's.
     is_loss: bool = False  # A backward pass is known to start from its result.
+    is_late: bool = False  # It ran after later steps did, and is only filed under this one.
 
 
 @dataclass(slots=True)
