@@ -69,7 +69,10 @@ def test_only_the_guilty_rank_is_named_and_all_halt(runs, name, phase, op):
     assert (finding.rank, finding.step, finding.phase, finding.op) == (1, 3, phase, op)
     assert (finding.model, finding.source.line) == ("Net", FAULT_LINE)
     assert "It began on rank 1, and spread to rank 0." in finding.notes
-    assert all((runs / name / file).is_file() for file in finding.saved.values()) and {"batch", "weights"} <= finding.saved.keys()
+    assert (
+        all((runs / name / file).is_file() for file in finding.saved.values())
+        and {"batch", "weights"} <= finding.saved.keys()
+    )
     assert [result["watched"] for result in results(runs, name)] == [3, 3]
 
 

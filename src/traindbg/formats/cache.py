@@ -89,7 +89,7 @@ def _temporary_root() -> Path:
 def _version() -> bytes:
     """Of all the code that an index depends on."""
     package = Path(__file__).parents[1]
-    sources = [path for pattern in ("*.py", "formats/*.py", "store/*.py") for path in sorted(package.glob(pattern))]
+    sources = [path for pattern in ("*.py", "formats/**/*.py", "store/*.py") for path in sorted(package.glob(pattern))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()
 
 

@@ -144,8 +144,8 @@ def _is_msprobe_worker(path: Path, names: list[str]) -> bool:
 
 
 FORMATS = [
-    Format("MindSpore summary", "mindspore_summary", _summary_members, is_dump=False, first_step=1),
-    Format("Ascend dump", "ascend_dump", _ascend_members),
-    Format("msprobe dump", "msprobe_dump", _msprobe_members),
-    Format("MindSpore dump", "mindspore_dump", _dump_members),
+    Format("MindSpore summary", "mindspore.summary", _summary_members, is_dump=False, first_step=1),
+    Format("Ascend dump", "ascend.dump", _ascend_members),
+    Format("msprobe dump", "msprobe.dump", _msprobe_members),
+    Format("MindSpore dump", "mindspore.dump", _dump_members),
 ]

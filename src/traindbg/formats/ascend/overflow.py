@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from traindbg.formats.ascend_file import OpFile
+from traindbg.formats.ascend.file import OpFile
 from traindbg.formats.folder import Malformed
 
 _OLD_BYTES = 2048

@@ -8,7 +8,7 @@ from typing import Any
 
 from traindbg.formats.folder import Malformed
 from traindbg.formats.measuring import from_summary
-from traindbg.formats.msprobe_files import clean
+from traindbg.formats.msprobe.files import clean
 from traindbg.formats.spellings import number_in, plain_dtype
 from traindbg.records import UNKNOWN_SHAPE, Stats
 

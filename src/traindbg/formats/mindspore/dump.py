@@ -14,15 +14,15 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from traindbg.formats import mindspore_graph
 from traindbg.formats.csv_files import read_rows
 from traindbg.formats.folder import Folder, Malformed
 from traindbg.formats.layouts import NUMBER, RANK_FOLDER
 from traindbg.formats.measuring import from_summary
 from traindbg.formats.messages import parse
-from traindbg.formats.mindspore_files import STATISTIC_FILE, Entry, read_entries, time_of
-from traindbg.formats.mindspore_graph import OpGraph, is_weight_name, module_of, op_node, parameter_node, scopes_of
-from traindbg.formats.mindspore_numbering import Numbering, spelling
+from traindbg.formats.mindspore import graph as mindspore_graph
+from traindbg.formats.mindspore.files import STATISTIC_FILE, Entry, read_entries, time_of
+from traindbg.formats.mindspore.graph import OpGraph, is_weight_name, module_of, op_node, parameter_node, scopes_of
+from traindbg.formats.mindspore.numbering import Numbering, spelling
 from traindbg.formats.npy import read_npy
 from traindbg.formats.reading import PARAMETER, Call, Graph, NodeKey, Record, Step, Tensor, key_of, tensor_name
 from traindbg.protobuf_schema import message_classes

@@ -12,9 +12,9 @@ from typing import Any
 from traindbg.formats.folder import Folder, Malformed
 from traindbg.formats.layouts import MSPROBE_FILE, MSPROBE_TENSORS
 from traindbg.formats.measuring import from_summary, is_spoilt
-from traindbg.formats.msprobe_files import clean
-from traindbg.formats.msprobe_names import Name, parse_name, wrappers_in
-from traindbg.formats.msprobe_values import Summary, dtype_of, holds_infinity, shape_of, stats_of, tensors_in
+from traindbg.formats.msprobe.files import clean
+from traindbg.formats.msprobe.names import Name, parse_name, wrappers_in
+from traindbg.formats.msprobe.values import Summary, dtype_of, holds_infinity, shape_of, stats_of, tensors_in
 from traindbg.formats.reading import PARAMETER, Call, Tensor, tensor_name
 from traindbg.records import Node, Phase, Role, Source
 

@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from traindbg.formats.mindspore_files import Entry
+from traindbg.formats.mindspore.files import Entry
 from traindbg.formats.reading import PARAMETER
 
 _NUMBERED = re.compile(r"(.+)-op(\d{1,9})")

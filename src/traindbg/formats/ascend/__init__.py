@@ -1,0 +1,1 @@
+"""Reads Ascend's binary dumps."""

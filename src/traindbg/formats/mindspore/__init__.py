@@ -1,0 +1,1 @@
+"""Reads MindSpore's dumps and summaries."""

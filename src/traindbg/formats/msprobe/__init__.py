@@ -1,0 +1,1 @@
+"""Reads msprobe's dumps."""
