@@ -121,9 +121,11 @@ class Trial:
         os.dup2(os.open(self.home / "stderr", os.O_WRONLY | os.O_CREAT), 2)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         segments.SEGMENT_BYTES = segment_bytes  # So that some faults strike during a compaction.
+        dumped = range(STEPS)
         if self.fault == "slow disk":
+            dumped = dumped[::30]  # A job's end waits for its dumps for as long as the disk makes progress.
             slow_down(self.run, time.time() + delay)
-        with suppress(KeyboardInterrupt), watch(self.run, dump_step="0-999", dump_layers=["0"]):
+        with suppress(KeyboardInterrupt), watch(self.run, dump_step=dumped, dump_layers=["0"]):
             weights = train(self.home / "log")
             (self.home / "weights").write_text(weights)
 

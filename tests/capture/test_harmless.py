@@ -17,7 +17,8 @@ from torch.utils.checkpoint import checkpoint
 from watching import Apply, batches, log_first, mlp, place, train, unchanged, watched
 
 from traindbg.capture import tape
-from traindbg.capture.hooks import module_calls, optimizers
+from traindbg.capture.faults import gate
+from traindbg.capture.hooks import module_calls
 
 calls_seen = 0
 
@@ -253,7 +254,7 @@ def test_neither_models_nor_evaluation_batches_are_kept_alive(folder, monkeypatc
         (tape.Tape, "begin"),
         (tape.Tape, "end"),
         (tape.Tape, "end_step"),
-        (optimizers.Optimizers, "_named_parameters"),
+        (gate.Gate, "_named_parameters"),
     ],
 )
 def test_our_own_failure_is_reported_and_the_job_goes_on(folder, monkeypatch, owner, method):

@@ -17,7 +17,11 @@ import traindbg
 from traindbg.store.reader import Run
 
 OURS = str(Path(traindbg.__file__).parent)
-SETTINGS = {"dump_step": "1", "dump_mode": "all", "watches": ["tensor_all_zero", "tensor_overflow then halt"]}
+SETTINGS = {
+    "dump_step": "1",
+    "dump_mode": "all",
+    "watches": ["tensor_too_large max_gt=1e9", "tensor_overflow then halt"],
+}
 TRIALS = int(os.environ.get("FAILURE_TRIALS", "24"))
 # What stands between the job and our guards, and so can have none itself. Wrappers are told by being closures.
 UNGUARDED_FILES = ("capture/scope.py", "capture/listeners.py", "torch_internals.py")
@@ -98,7 +102,8 @@ def test_a_failure_in_any_part_leaves_the_job_alone(tmp_path):
     for place in [*by_file.values(), *places][:TRIALS]:
         call, calls = chance.randint(1, seen[place]), Counter()
         result, run = run_with(tmp_path, fail_at(place, call, calls))
-        assert (result, run.state) == (expected, "finished"), place
+        assert result == expected, place
+        assert run.state == "finished" or not run.parts, place  # Making the part may have been what failed.
         assert [each.message for each in run.findings if each.severity == "error"] == [], place
         struck += calls[place] >= call
     assert struck > TRIALS * 0.8
