@@ -17,7 +17,7 @@ from traindbg.store.graph import read_graph
 X, Y, BAD, MASKED, LOSS = summary(-1, 2), summary(1, 3), summary(nan, 1), summary(-inf, 2), summary(-0.5)
 WEIGHT, BAD_WEIGHT = summary([[1, 2], [3, 4]]), summary([[1, nan], [3, 4]])
 LINEAR, SQRT, FC = "Functional.linear.0.forward", "Torch.sqrt.0.forward", "Module.net.0.fc.Linear.forward.0"
-FRAMES = [frame("/env/site-packages/torch/nn/functional.py", 9), frame("/work/model, new.py", 31)]
+FRAMES = [frame("/env/site-packages/torch/nn/functional.py", 9), frame("/srv/model, new.py", 31)]
 
 
 def rows(top, *columns):
@@ -78,7 +78,7 @@ def test_report_and_diff_name_the_op_and_its_line(tmp_path, ask, stacks):
     [finding] = alarms(ask, tmp_path / "bad")
     first = ask("diff", tmp_path / "good", tmp_path / "bad")["first_difference"]
     assert [(each["step"], each["op"], each["node"]) for each in (finding, first)] == [(1, "sqrt", SQRT)] * 2
-    assert (finding["file"], finding["line"], alarms(ask, tmp_path / "good")) == ("/work/model, new.py", 31, [])
+    assert (finding["file"], finding["line"], alarms(ask, tmp_path / "good")) == ("/srv/model, new.py", 31, [])
 
 
 @pytest.mark.parametrize("factor", [1, 2])

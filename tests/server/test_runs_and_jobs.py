@@ -11,7 +11,6 @@ from websockets.sync.client import connect
 from traindbg.cli.main import main
 from traindbg.errors import TraindbgError
 from traindbg.records import Dumped
-from traindbg.server.confined_runs import open_confined
 from traindbg.server.root import Root
 
 
@@ -70,7 +69,7 @@ def test_a_dump_outside_the_root_is_not_loaded(tmp_path):
     record(tmp_path / "root/a")
     dumped = Dumped(**dict.fromkeys(Dumped.__annotations__) | {"name": "x", "file": str(tmp_path / "x.safetensors")})
     with pytest.raises(TraindbgError, match="outside the served folder"):
-        open_confined(Root(tmp_path / "root"), "a").load(dumped)
+        Root(tmp_path / "root").open("a").load(dumped)
 
 
 @pytest.mark.parametrize(

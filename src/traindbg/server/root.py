@@ -5,11 +5,16 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from traindbg.errors import TraindbgError
 from traindbg.formats.opening import open_folder, top_of
+from traindbg.records import Dumped
 from traindbg.store.folder import DEFAULT_ROOT
 from traindbg.store.reader import Run
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 
 class OutsideRoot(TraindbgError):
@@ -26,8 +31,19 @@ class Root:
             raise TraindbgError(f"{path} is only a part of the dump {top}. Serve that folder instead.")
 
     def open(self, name: str) -> Run:
-        """The run at a path relative to the root. "." is the root itself."""
-        return open_folder(self.folder(name))
+        """The run at a path relative to the root. "." is the root itself.
+
+        A dump outside the root is refused only when it is loaded, so that the run's statistics stay of use.
+        """
+        run = open_folder(self.folder(name))
+        load_anywhere = run.load
+
+        def load(dumped: Dumped) -> NDArray[Any]:
+            self.confine(run.path / dumped.file, f"The file of {dumped.name}")
+            return load_anywhere(dumped)
+
+        run.load = load  # type: ignore[method-assign]
+        return run
 
     def folder(self, name: str) -> Path:
         """That run's folder, once it is known that no link inside it leads out."""

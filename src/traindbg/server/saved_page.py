@@ -9,13 +9,12 @@ import json
 from pathlib import Path
 from typing import Any, get_args
 
-from traindbg.errors import TraindbgError
 from traindbg.report.graph_view import graph_document
 from traindbg.report.overview import overview_document
 from traindbg.report.series.measures import Measure
 from traindbg.report.step_tensors import step_document
 from traindbg.store.documents import to_document
-from traindbg.store.files import reason_of, whole_file
+from traindbg.store.files import refusing_unwritable, whole_file
 from traindbg.store.reader import Run
 
 STATIC = Path(__file__).with_name("static")
@@ -24,11 +23,8 @@ _HEAT_COLUMNS = 256
 
 def write_page(run: Run, path: Path) -> None:
     page = saved_page(run)
-    try:
-        with whole_file(path) as temporary:
-            temporary.write_text(page, "utf-8")
-    except OSError as error:
-        raise TraindbgError(f"Cannot write {path}: {reason_of(error)}.") from error
+    with refusing_unwritable(path), whole_file(path) as temporary:
+        temporary.write_text(page, "utf-8")
 
 
 def notebook_html(run: Run) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from fastapi import APIRouter, Response
 
-from traindbg.server.confined_runs import open_confined
 from traindbg.server.exchange import ServedRoot, answer
 
 router = APIRouter()
@@ -15,7 +14,7 @@ def diff(root: ServedRoot, a: str, b: str, exact: bool = False) -> Response:
     from traindbg.compare.diff import diff_runs
     from traindbg.compare.tolerance import EXACT, Tolerance
 
-    found = diff_runs(open_confined(root, a), open_confined(root, b), EXACT if exact else Tolerance())
+    found = diff_runs(root.open(a), root.open(b), EXACT if exact else Tolerance())
     return answer(found.document())
 
 

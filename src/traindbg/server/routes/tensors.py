@@ -3,42 +3,31 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 from fastapi import APIRouter, Depends, Query, Response
 from starlette.responses import StreamingResponse
 
 from traindbg.records import Dumped, shown_name
 from traindbg.report.step_tensors import find_exactly, step_document, whole_tensors
-from traindbg.server.exchange import OpenRun, ServedRoot, answer
-from traindbg.server.root import Root
+from traindbg.server.exchange import OpenRun, answer
 from traindbg.store.reader import Run
 from traindbg.tensors.lookup import previous_of
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 router = APIRouter()
 _BINS = 48
 
 
 class Chosen(NamedTuple):
-    root: Root
     run: Run
     dumped: Dumped
     previous: Dumped | None
 
-    def load(self, dumped: Dumped) -> NDArray[Any]:
-        self.root.confine(self.run.path / dumped.file, f"The file of {dumped.name}")
-        return self.run.load(dumped)
 
-
-def _choose(
-    root: ServedRoot, run: OpenRun, name: str, step: int, model: str | None = None, rank: int = 0, call: int = 0
-) -> Chosen:
+def _choose(run: OpenRun, name: str, step: int, model: str | None = None, rank: int = 0, call: int = 0) -> Chosen:
     dumps = whole_tensors(run, rank)
     dumped = find_exactly(dumps, model, name, step, call)
-    return Chosen(root, run, dumped, previous_of(dumps, dumped))
+    return Chosen(run, dumped, previous_of(dumps, dumped))
 
 
 ChosenTensor = Annotated[Chosen, Depends(_choose)]
@@ -51,12 +40,12 @@ def tensors(run: OpenRun, rank: int = 0, step: Annotated[int | None, Query(ge=0,
 
 @router.get("/tensor")
 def tensor(chosen: ChosenTensor, slice: str | None = None, compare: bool = False, tolerance: float = 0.0) -> Response:
-    from traindbg.tensors.document import MAX_VALUES, tensor_document  # Loads numba.
+    from traindbg.tensors.document import MAX_VALUES, tensor_document  # Loads NumPy.
 
     document = tensor_document(
-        chosen.load(chosen.dumped),
+        chosen.run.load(chosen.dumped),
         slice=slice,
-        previous=chosen.load(chosen.previous) if compare and chosen.previous else None,
+        previous=chosen.run.load(chosen.previous) if compare and chosen.previous else None,
         tolerance=tolerance,
         bins=_BINS,
         max_values=MAX_VALUES if slice else 0,
@@ -74,4 +63,6 @@ def download(chosen: ChosenTensor) -> Response:
         "Content-Disposition": f'attachment; filename="{stem}-step{dumped.step}.npy"',
         "Cache-Control": "no-store",
     }
-    return StreamingResponse(npy_pieces(chosen.load(dumped)), media_type="application/octet-stream", headers=headers)
+    return StreamingResponse(
+        npy_pieces(chosen.run.load(dumped)), media_type="application/octet-stream", headers=headers
+    )

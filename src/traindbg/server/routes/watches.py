@@ -9,7 +9,6 @@ from fastapi import APIRouter, Query, Response
 from traindbg.conditions.catalogue import RECOMMENDED
 from traindbg.conditions.listing import form_document
 from traindbg.conditions.registry import all_conditions
-from traindbg.server.confined_runs import open_confined
 from traindbg.server.exchange import ServedRoot, answer
 from traindbg.session.orders import MAX_HITS_AT_ONCE
 
@@ -36,4 +35,4 @@ def check(
     from traindbg.conditions.recheck import recheck
     from traindbg.report.check_page import check_page
 
-    return answer(check_page(recheck(open_confined(root, run), [watch]), rank, step, offset, limit))
+    return answer(check_page(recheck(root.open(run), [watch]), rank, step, offset, limit))
