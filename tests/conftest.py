@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 
@@ -14,3 +15,8 @@ def folder(tmp_path):
     yield tmp_path
     gc.collect()
     gc.freeze()
+
+
+def pytest_configure():
+    # A shell starts a background job with SIGINT ignored, and a test that presses Ctrl-C would then wait for ever.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
