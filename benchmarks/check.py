@@ -13,8 +13,9 @@ from pathlib import Path
 from time import perf_counter, sleep
 
 import numpy as np
+from synthetic import SUFFIXES, labels_of
 
-from traindbg.records import Finding, Role, RowLabel, Rows, TensorName
+from traindbg.records import Finding, Rows
 from traindbg.store.folder import create_run
 from traindbg.store.reader import Run
 from traindbg.store.writer import RunWriter
@@ -23,21 +24,11 @@ LAYERS, STEPS = 250, 10_000
 TRIES = 3
 MOST_CHECK_SECONDS, MOST_REPORT_SECONDS = 2.0, 0.5
 _STEPS_A_FLUSH = 64
-_SUFFIXES: dict[Role, str] = {
-    "weight": ".weight",
-    "output": ":output",
-    "output_grad": ":output_grad",
-    "weight_grad": ".weight:grad",
-}
 
 
 def record(folder: Path, steps: int) -> int:
     """Writes a run with the real writer. Returns its number of rows."""
-    labels: list[RowLabel] = [
-        (TensorName("Net", f"layers.{layer}{suffix}", f"layers.{layer}", role), 0, "float32", (64, 64))
-        for role, suffix in _SUFFIXES.items()
-        for layer in range(LAYERS)
-    ]
+    labels = labels_of(LAYERS)
     random = np.random.default_rng(0)
     writer = RunWriter(create_run(folder, ["benchmark"]))
     writer.start()
@@ -66,7 +57,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="traindbg-bench-") as scratch:
         large, small = Path(scratch, "large"), Path(scratch, "small")
         rows = record(large, STEPS)
-        missed = rows != STEPS * LAYERS * len(_SUFFIXES)
+        missed = rows != STEPS * LAYERS * len(SUFFIXES)
         for watch in (
             "tensor_too_large max_gt=10",
             "gradient_vanishing abs_mean_lt=1e-4 on layers.1*",

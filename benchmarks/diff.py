@@ -14,8 +14,9 @@ from pathlib import Path
 from time import perf_counter
 
 import numpy as np
+from synthetic import labels_of
 
-from traindbg.records import MIN, Role, RowLabel, Rows, TensorName
+from traindbg.records import MIN, Rows
 from traindbg.store.documents import to_document
 from traindbg.store.files import write_json
 from traindbg.store.folder import create_run
@@ -26,17 +27,7 @@ LAYERS, STEPS = 10, 100_000
 TRIES = 3
 MOST_SECONDS = 3.0
 _STEPS_A_FLUSH = 500
-_SUFFIXES: dict[Role, str] = {
-    "weight": ".weight",
-    "output": ":output",
-    "output_grad": ":output_grad",
-    "weight_grad": ".weight:grad",
-}
-LABELS: list[RowLabel] = [
-    (TensorName("Net", f"layers.{layer}{suffix}", f"layers.{layer}", role), 0, "float32", (64, 64))
-    for role, suffix in _SUFFIXES.items()
-    for layer in range(LAYERS)
-]
+LABELS = labels_of(LAYERS)
 
 
 def record(folder: Path, *, steps_a_flush: int = _STEPS_A_FLUSH, noise: float = 0, fault: float = 0) -> Path:

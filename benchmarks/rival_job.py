@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import resource
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -13,7 +12,7 @@ from itertools import count
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from workloads import language_model
+from workloads import language_model, peak_mib
 
 Job = tuple[nn.Module, Callable[[], tuple[Tensor, ...]]]
 AroundPasses = Callable[[], AbstractContextManager[object]]
@@ -95,8 +94,7 @@ def main() -> None:
             with around():
                 F.cross_entropy(model(inputs).flatten(0, -2), targets.flatten()).backward()
             optimizer.step()
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1 << (20 if sys.platform == "darwin" else 10))
-        print(time.process_time(), peak, file=answers, flush=True)
+        print(time.process_time(), peak_mib(), file=answers, flush=True)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
+from stacks import STEADY_MALLOC
+
 JOB = str(Path(__file__).with_name("rival_job.py"))
 TOOLS = ["plain", "traindbg", "detect_anomaly", "underflow_overflow", "tensorboard", "msprobe"]
 STEPS_A_TURN = {"gpt": 1, "cnn": 1, "mlp": 20}
@@ -34,8 +36,6 @@ class Contestant:
     def __init__(self, tool: str, model: str, folder: Path, threads: int) -> None:
         self.tool, self.folder, self.steps = tool, folder / tool, 0
         self.own_seconds = self.plain_seconds = 0.0
-        # Fixed malloc thresholds keep page faults from differing between two processes by chance.
-        steady = {"MALLOC_MMAP_THRESHOLD_": str(1 << 25), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
         launcher = ["-m", "traindbg", "run", "--out", str(self.folder)] if tool == "traindbg" else []
         self._command = [sys.executable, *launcher, JOB, model, tool, str(self.folder)]
         began = time.perf_counter()
@@ -45,7 +45,7 @@ class Contestant:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             text=True,
-            env=os.environ | steady | {"OMP_NUM_THREADS": str(threads)},
+            env=os.environ | STEADY_MALLOC | {"OMP_NUM_THREADS": str(threads)},
         )
         self.latest = Turn(0.0, 0.0)
         self.take_turn(1)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import argparse
 import multiprocessing
-import resource
 import sys
 import tempfile
 import time
@@ -17,6 +16,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from workloads import peak_mib
 
 import traindbg
 
@@ -86,8 +86,7 @@ def carry_out(case: str, size: int, steps: int, is_watched: bool) -> Cost:
         else:
             job(size, steps)
         seconds = time.process_time() - began
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1 << (20 if sys.platform == "darwin" else 10))
-    return Cost(seconds, peak)
+    return Cost(seconds, peak_mib())
 
 
 def cost_of(case: str, size: int, steps: int = STEPS, *, is_watched: bool = True) -> Cost:

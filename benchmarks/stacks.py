@@ -15,6 +15,8 @@ from statistics import median
 
 TARGET = 1.07
 WARM_UP_STEPS = 9
+# Fixed thresholds keep page faults from differing between two processes by chance.
+STEADY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(1 << 25), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 WORKLOADS = str(Path(__file__).with_name("workloads.py"))
 TWO_RANKS = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 LAUNCHERS = {"trainer": [], "compiled": [], "ddp": [*TWO_RANKS, "--local-addr=127.0.0.1"]}
@@ -29,8 +31,6 @@ def step(job: subprocess.Popen[str]) -> tuple[float, float]:
 
 def measure(name: str, steps: int) -> tuple[float, float]:
     """The ratios of total CPU time, background threads included, and of median wall time."""
-    # Fixed malloc thresholds keep page faults from differing between the two by chance.
-    steady = {"OMP_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": str(1 << 25), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
     with tempfile.TemporaryDirectory() as folder:
         jobs = [
             subprocess.Popen(
@@ -38,7 +38,7 @@ def measure(name: str, steps: int) -> tuple[float, float]:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,
-                env=os.environ | steady,
+                env=os.environ | STEADY_MALLOC | {"OMP_NUM_THREADS": "1"},
             )
             for watcher in ([], ["-m", "traindbg", "run", "--out", folder])
         ]

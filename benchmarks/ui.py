@@ -17,8 +17,9 @@ from time import perf_counter
 import httpx
 import numpy as np
 from playwright.sync_api import Page, sync_playwright
+from synthetic import SUFFIXES, labels_of
 
-from traindbg.records import Node, Role, RowLabel, Rows, TensorName
+from traindbg.records import Node, Rows
 from traindbg.store.documents import to_document
 from traindbg.store.folder import create_run
 from traindbg.store.graph import write_graph
@@ -39,12 +40,6 @@ _UNTIL_PAINTED = """async selector => {
     }
     await new Promise(done => requestAnimationFrame(() => setTimeout(done)));
 }"""
-_SUFFIXES: dict[Role, str] = {
-    "weight": ".weight",
-    "output": ":output",
-    "output_grad": ":output_grad",
-    "weight_grad": ".weight:grad",
-}
 
 
 def empty_part(folder: Path) -> Part:
@@ -57,11 +52,7 @@ def empty_part(folder: Path) -> Part:
 
 def record_long(folder: Path) -> None:
     """Straight into the tables: no job makes rows this fast, and the writer would drop some."""
-    labels: list[RowLabel] = [
-        (TensorName("Net", f"layers.{layer}{suffix}", f"layers.{layer}", role), 0, "float32", (64, 64))
-        for role, suffix in _SUFFIXES.items()
-        for layer in range(LAYERS)
-    ]
+    labels = labels_of(LAYERS)
     part, random = empty_part(folder), np.random.default_rng(0)
     tables = PartTables(part.path, 0, 0)
     for first in range(0, STEPS, _STEPS_A_FLUSH):
@@ -119,7 +110,7 @@ def browse(page: Page, url: str) -> Iterator[tuple[str, float, float | None]]:
 
     page.goto(url)
     page.get_by_role("link", name="long", exact=True).wait_for()
-    size, whole = f"{STEPS:,} steps by {LAYERS * len(_SUFFIXES)} tensors", '.heat-map[aria-busy="false"]'
+    size, whole = f"{STEPS:,} steps by {LAYERS * len(SUFFIXES)} tensors", '.heat-map[aria-busy="false"]'
     first = until(page, visit("overview?run=long"), ".heat-map")
     yield f"heat map, {size}, first picture", first, MOST_DRAW_SECONDS
     yield "  every step read", first + until(page, lambda: None, whole), None

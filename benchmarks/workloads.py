@@ -29,6 +29,10 @@ def loss_of(model: Callable[[Tensor], Tensor], vocabulary: int, shape: tuple[int
     return F.cross_entropy(model(tokens).flatten(0, 1), targets.flatten())
 
 
+def peak_mib() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1 << (20 if sys.platform == "darwin" else 10))
+
+
 class Turns:
     def __init__(self) -> None:
         self._began: float | None = None
@@ -98,7 +102,7 @@ def large_vocabulary() -> None:
             (loss_of(model, 50_257, (8, 128)) / MICRO_BATCHES).backward()
         optimizer.step()
         optimizer.zero_grad()
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1 << (20 if sys.platform == "darwin" else 10)))
+    print(peak_mib())
 
 
 if __name__ == "__main__":

@@ -29,6 +29,7 @@ class Examination(NamedTuple):
     worse: list[Spoilt]  # Weights that have got non-finite values since they were last measured.
     gradients: list[Spoilt]
     norm: Norm
+    updated: list[Named]  # Those that have a gradient.
 
 
 def weights_of(model: Model) -> list[Named]:
@@ -75,7 +76,7 @@ class Weights:
         if bad:
             with_rows = list(compress(updated, added))
             spoilt = [Spoilt(*with_rows[row - middle], stats) for row, stats in bad.items() if row >= middle]
-        return Examination(_worsened(bad, start, measured), spoilt, Norm(middle, len(sheet.labels)))
+        return Examination(_worsened(bad, start, measured), spoilt, Norm(middle, len(sheet.labels)), updated)
 
     def check(self, named: list[Named]) -> list[Spoilt]:
         """Returns those that got worse, and leaves no rows. Waits for the device."""

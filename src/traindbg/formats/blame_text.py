@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from math import isfinite, nan
+from typing import Any
 
 from traindbg import fault_wording as wording
 from traindbg.fault_wording import Wording
@@ -31,22 +32,14 @@ def non_finite_finding(origin: Event, last: Event, harmed: str | None, step: Ste
     is_weight = node.kind == PARAMETER
     words = _given(origin) if origin.given else _updated(origin) if is_weight else _made(origin)
     is_collective = bool(_COLLECTIVE.search(node.kind) or _COLLECTIVE.search(node.op or ""))
-    source, library_source = _sources(node)
-    return Finding(
+    return _finding_at(
+        call,
+        step,
         key=f"non_finite:{node.model}:{call.entry or node.name}",
-        kind="non_finite",
         severity="error",
-        step=step.step,
         message=words.message,
         advice=words.advice,
-        rank=step.rank,
         phase="input" if origin.given == "data" else "optimizer" if is_weight else node.phase,
-        model=node.model,
-        module=call.module,
-        op=node.op,
-        node=call.entry or node.name,
-        source=source,
-        library_source=library_source,
         parameters=[_name_of(origin.tensor)] if origin.given == "parameter" or is_weight else [],
         operands=_operands(call, None if origin.given else origin.tensor),
         path=[] if is_weight else _hops(last.trail()),
@@ -60,24 +53,33 @@ def non_finite_finding(origin: Event, last: Event, harmed: str | None, step: Ste
 def flagged_finding(call: Call, step: Step) -> Finding:
     """For a chip that saturates, and so leaves no Inf behind."""
     node = call.node
-    source, library_source = _sources(node)
-    return Finding(
+    return _finding_at(
+        call,
+        step,
         key=f"operator_overflow:{node.name}",
-        kind="non_finite",
         severity="warning",
-        step=step.step,
         message=f"The chip flagged an overflow in {node.op or node.kind}.",
         advice="Scale the values down before this op, or run it in float32. `traindbg check --watch operator_overflow` "
         "lists every flagged op.",
-        rank=step.rank,
         phase=node.phase,
+        operands=_operands(call, next(iter(call.outputs), None)),
+    )
+
+
+def _finding_at(call: Call, step: Step, **details: Any) -> Finding:
+    node = call.node
+    source, library_source = _sources(node)
+    return Finding(
+        kind="non_finite",
+        step=step.step,
+        rank=step.rank,
         model=node.model,
         module=call.module,
         op=node.op,
         node=call.entry or node.name,
         source=source,
         library_source=library_source,
-        operands=_operands(call, next(iter(call.outputs), None)),
+        **details,
     )
 
 
@@ -94,7 +96,6 @@ def curve_finding(step: Step) -> Finding | None:
         step=step.step,
         message=f"The weight {weights[0].name} holds nan." if loss is None else f"The loss is {loss}.",
         advice="These files hold no ops. Dump this step and those just before it, and report on that dump.",
-        rank=step.rank,
         parameters=[weight.name for weight in weights],
     )
 

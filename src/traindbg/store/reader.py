@@ -42,6 +42,8 @@ class Part:
 class Run:
     """A run as it was when opened. A file that can't be read is skipped, and listed in `damaged` and `gaps`."""
 
+    is_foreign = False  # Whether another tool wrote it.
+
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
         self.command = read_command(self.path)

@@ -61,7 +61,7 @@ class Shelf:
         told = [finding.message for finding in self._run.findings if finding.kind == "dump_unmatched"]
         if told:
             return " ".join([*dict.fromkeys(told), *lost])
-        if hasattr(self._run, "format"):  # Another tool wrote it, so none of our options would help.
+        if self._run.is_foreign:  # None of our options would help.
             return "These files hold statistics, but no whole tensor."
         so_far = " so far" if self._run.state == "running" else ""
         return " ".join([f"Nothing was dumped in this run{so_far}.", *(lost or [_HOW])])

@@ -52,7 +52,8 @@ class HandUpdates:
         named = self._weights_behind(backward)
         given = None if returned is None else {id(tensor): gradient for tensor, gradient in returned}
         gradients = [tensor.grad if given is None else given.get(id(tensor)) for _, tensor in named]
-        worse, spoilt, norm = context.weights.examine(named, gradients, fetch=bool(context.clock.on_before_update.all))
+        fetch = bool(context.clock.on_before_update.all)
+        worse, spoilt, norm, _ = context.weights.examine(named, gradients, fetch=fetch)
         self.judge_weights(worse)
         context.sheet.scalars.append(("grad_norm", norm))
         self._probes.before_update(named)

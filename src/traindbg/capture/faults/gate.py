@@ -94,8 +94,8 @@ class Gate:
         named = self._named_parameters(optimizer, known)
         stepping.evaluations += 1
         gradients = [tensor.grad for _, tensor in named]
-        stepping.updated = [pair for pair, gradient in zip(named, gradients, strict=True) if gradient is not None]
-        worse, spoilt, norm = context.weights.examine(named, gradients, fetch=bool(context.clock.on_before_update.all))
+        fetch = bool(context.clock.on_before_update.all)
+        worse, spoilt, norm, stepping.updated = context.weights.examine(named, gradients, fetch=fetch)
         self._judge_last_update(worse)
         # A fused optimizer is handed gradients that are still scaled, and skips by itself.
         if (carried := getattr(optimizer, "grad_scale", None)) is not None and (

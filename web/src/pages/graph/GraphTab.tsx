@@ -4,10 +4,11 @@ import { findingId } from "../../api/run";
 import { snapshot } from "../../api/snapshot";
 import { tensorsAt } from "../../api/tensors";
 import { useApi } from "../../api/useApi";
+import { SearchInput } from "../../components/SearchInput";
 import { Await, Empty, Failure } from "../../components/Status";
 import { StepInput } from "../../components/StepInput";
 import { counted } from "../../format";
-import { hrefWith, integerParam, setParams, useRoute } from "../../routing";
+import { hrefWith, integerParam, useRoute } from "../../routing";
 import { progressOf, type RunView } from "../run/links";
 import { openScopes, select } from "./folding";
 import { GraphCanvas } from "./GraphCanvas";
@@ -98,13 +99,7 @@ function Graph({ run, rank, overview, link, document }: RunView & { document: Gr
             if (results[0]) choose(results[0]);
           }}
         >
-          <input
-            type="search"
-            aria-label="Search the graph"
-            placeholder="Name, kind or file.py:line"
-            value={query}
-            onInput={(event) => setParams({ q: event.currentTarget.value || null })}
-          />
+          <SearchInput label="Search the graph" param="q" value={query} placeholder="Name, kind or file.py:line" />
           {!snapshot && <StepInput step={wantedStep ?? step} />}
         </form>
         {query.trim() && (

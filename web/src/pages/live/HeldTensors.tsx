@@ -1,9 +1,10 @@
 import { type HeldTensor, heldTensor, heldTensors, type Job } from "../../api/live";
 import { useApi } from "../../api/useApi";
 import { Notes } from "../../components/Notes";
+import { SearchInput } from "../../components/SearchInput";
 import { Await, Empty } from "../../components/Status";
 import { formatCount, shownName } from "../../format";
-import { hrefWith, setParams, useRoute } from "../../routing";
+import { hrefWith, useRoute } from "../../routing";
 import "../tensors/TensorList.css";
 import "../tensors/TensorsTab.css";
 import { TensorViewer } from "../tensors/TensorViewer";
@@ -36,13 +37,7 @@ function Held({ job, module, tensors }: { job: Job; module: string | null; tenso
     <div class="tensors live-tensors">
       <aside class="tensor-list">
         <div class="row">
-          <input
-            type="search"
-            aria-label="Filter tensors"
-            placeholder="Filter tensors"
-            value={filter}
-            onInput={(event) => setParams({ filter: event.currentTarget.value || null })}
-          />
+          <SearchInput label="Filter tensors" param="filter" value={filter} />
           {!hasOutputs && <Notes notes={["Outputs are held once you step."]} />}
         </div>
         <nav aria-label="Tensors">

@@ -5,6 +5,7 @@ import { useApi } from "../../api/useApi";
 import { Legend } from "../../charts/Legend";
 import { chosenSteps, zoomTo } from "../../charts/steps";
 import { Prose } from "../../components/Prose";
+import { SearchInput } from "../../components/SearchInput";
 import { chosenOption, Segmented } from "../../components/Segmented";
 import { Await, Empty, Failure } from "../../components/Status";
 import { shownName } from "../../format";
@@ -55,13 +56,7 @@ export function HeatMapPanel(view: RunView) {
   return (
     <>
       <div class="heat-panel-tools">
-        <input
-          type="search"
-          aria-label="Filter layers"
-          placeholder="Filter layers"
-          value={filter}
-          onInput={(event) => setParams({ layers: event.currentTarget.value || null })}
-        />
+        <SearchInput label="Filter layers" param="layers" value={filter} />
         <Segmented label="Measure" options={MEASURES} value={measure} onChange={(measure) => setParams({ measure })} />
         {!isShare(measure) && (
           <Segmented

@@ -1,5 +1,6 @@
 import { useLayoutEffect, useRef } from "preact/hooks";
 import { type Listed, hasNonFinite } from "../../api/tensors";
+import { SearchInput } from "../../components/SearchInput";
 import { StepInput } from "../../components/StepInput";
 import { formatCount, shownName } from "../../format";
 import { hrefWith, setParams, useRoute } from "../../routing";
@@ -53,13 +54,7 @@ export function TensorList({ tensors, chosen, step, dumpedSteps }: Props) {
             ))}
           </select>
         )}
-        <input
-          type="search"
-          aria-label="Filter tensors"
-          placeholder="Filter tensors"
-          value={filter}
-          onInput={(event) => setParams({ filter: event.currentTarget.value || null })}
-        />
+        <SearchInput label="Filter tensors" param="filter" value={filter} />
       </div>
       <nav ref={list} aria-label="Tensors">
         {shown.map((tensor) => {
