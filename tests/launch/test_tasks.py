@@ -28,6 +28,10 @@ def mpich(rank):
     return {"PMI_RANK": str(rank), "PMI_SIZE": "2"}
 
 
+def msrun(rank):
+    return {"MS_ROLE": "MS_WORKER", "RANK_ID": str(rank), "RANK_SIZE": "2"}
+
+
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -60,6 +64,11 @@ def test_tasks_share_a_run_and_one_report(start, task, out, capfd):
     (folder,) = {end(job) for job in [start(task(1), out), start(task(0), out)]}
     assert parts(folder) == [(0, 0), (1, 0)]
     assert capfd.readouterr().err.count("next: ") == 1
+
+
+def test_workers_of_msrun_share_the_folder_that_they_are_given(start):
+    (folder,) = {end(job) for job in [start(msrun(rank), Path("run")) for rank in (1, 0)]}
+    assert parts(folder) == [(0, 0), (1, 0)]
 
 
 @pytest.mark.parametrize("out", [None, Path("run")])

@@ -13,7 +13,7 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-from traindbg.launch.tasks import Task, digest, rank_from_environment, requeues, slurm_job
+from traindbg.launch.tasks import Task, digest, rank_and_size_from_environment, requeues, slurm_job
 from traindbg.store.files import locked_folder
 from traindbg.store.folder import DEFAULT_ROOT, already_in_use, cannot_create, create_run
 
@@ -34,7 +34,8 @@ class Seat(NamedTuple):
     @staticmethod
     def of_this_process(command: list[str]) -> Seat | None:
         """None unless other processes may have been given the same folder."""
-        host, rank, line = digest(os.uname().nodename), rank_from_environment(), f" {' '.join(command)} "
+        rank, size = rank_and_size_from_environment() or (None, 1)
+        host, line = digest(os.uname().nodename), f" {' '.join(command)} "
         attempt, job = digest(requeues()), slurm_job()
         if rank is not None and (name := os.environ.get("TORCHELASTIC_RUN_ID")) is not None:
             # torchrun keeps its workers' files in a new temporary folder, as `FOLDER/attempt_0/3/error.json`.
@@ -44,7 +45,7 @@ class Seat(NamedTuple):
             return Seat(f"node{os.environ.get('GROUP_RANK', 0)}", launcher, host + attempt, names)
         if (task := Task.of_this_process()) is not None and rank in (None, task.rank):
             return Seat(f"task{task.rank}", digest(task.launch or f"{host} {os.getppid()}"), attempt, job)
-        if rank is not None and int(os.environ["WORLD_SIZE"]) > 1:
+        if size > 1:
             place = f"rank{rank}"
         elif _MANY_MACHINES.search(line):
             place = f"node{number[1] if (number := _MACHINE_NUMBER.search(line)) else host}"

@@ -34,10 +34,14 @@ class Task(NamedTuple):
         return Task(*place, f"slurm-{slurm_job()}.{step}" if slurm_job() and step.isdecimal() else "")
 
 
-def rank_from_environment() -> int | None:
-    """As torchrun and its like give it."""
+def rank_and_size_from_environment() -> tuple[int, int] | None:
+    """As torchrun and its like give them."""
     is_msruns = os.environ.get("MS_ROLE") == "MS_WORKER"
-    place = _rank_and_size("RANK_ID", "RANK_SIZE") if is_msruns else _rank_and_size("RANK", "WORLD_SIZE")
+    return _rank_and_size("RANK_ID", "RANK_SIZE") if is_msruns else _rank_and_size("RANK", "WORLD_SIZE")
+
+
+def rank_from_environment() -> int | None:
+    place = rank_and_size_from_environment()
     return None if place is None else place[0]
 
 
