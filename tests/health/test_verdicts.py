@@ -2,8 +2,11 @@
 
 import json
 import signal
+import sys
 import time
+from collections import deque
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,12 +15,14 @@ from traindbg.findings.run import Run
 from traindbg.findings.stragglers import straggler_of
 from traindbg.runtime.health.endings import classify
 from traindbg.runtime.health.pace import slow_input_of, slowdown_of, window_of
+from traindbg.runtime.health.stacks import stack_of, visits_of
+from traindbg.runtime.health.watchdog import Watchdog
 from traindbg.runtime.recorder import Recorder
 from traindbg.store.documents import to_document
 from traindbg.store.files import write_json
 from traindbg.store.folder import create_run
 from traindbg.store.stack_dumps import HEADER, read_ending
-from traindbg.store.vitals import VITALS_FILE, Ending, MemoryState, Pace, Stall, Vitals
+from traindbg.store.vitals import VITALS_FILE, Ending, MemoryState, Pace, Stall, Vitals, Window
 
 LOST = [Raised("RuntimeError", "Connection closed by peer", [])]
 
@@ -220,6 +225,15 @@ def test_a_straggler_is_named_with_its_phase():
     assert straggler(lambda rank, step: (0.05 * (rank == 2 and step > 150), 0), steps=200) == (2, "input")
 
 
+def test_a_straggler_whose_slow_phase_varies_is_named_with_the_costliest():
+    usual = [0.01, 0.01, 0.01, 0.01, 0.0, 0.01]
+    slow = [[extra if place == phase else 0.009 for place in range(6)] for phase, extra in enumerate((0.1, 0.4, 0.1))]
+    windows = [Window(10 * number + 1, phases, sum(phases), 0.0) for number, phases in enumerate(slow)]
+    waits = [Window(each.step, usual, sum(usual), each.own - sum(usual)) for each in windows]
+    found = straggler_of({0: Pace(30, [], waits), 1: Pace(30, [], windows)})
+    assert (found.rank, found.phase) == (1, "forward")
+
+
 def test_what_only_looks_like_a_straggler():
     assert straggler(lambda rank, step: (0.08 * (step % 3 == rank), 0)) is None  # They take turns.
     assert straggler(lambda rank, step: (0, 2.0 * (rank == 0 and step % 5 == 0))) is None  # Checkpoints.
@@ -232,3 +246,12 @@ def test_slow_input_and_slowing_steps():
     assert slow_input_of(windows(lambda step: (5.0 * (step % 20 == 0), 0.02, 0, 0, 0))) is None  # An epoch's start.
     assert "time/other" in slowdown_of(windows(lambda step: (0, 0.02, 0, step / 2000, 0), 200)).message
     assert slowdown_of(windows(lambda step: (0, 0.02 if step < 90 else 0.06, 0, 0, 0), 200)) is None  # Unfreezing.
+
+
+def test_a_thread_that_stays_at_its_line_in_a_notebook_has_not_moved(monkeypatch):
+    monkeypatch.setattr("traindbg.core.cells.cell_number", lambda file: 3)
+    visits = visits_of(sys._getframe())
+    watchdog = SimpleNamespace(_lines=deque(maxlen=6), _stall=Stall(0.0, 5.0, [stack_of(visits, 0, 7)]))
+    assert not any(Watchdog._has_moved(watchdog, visits) for _ in range(8))
+    elsewhere = visits_of(sys._getframe())
+    assert any(Watchdog._has_moved(watchdog, elsewhere) for _ in range(8))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Container
 from itertools import groupby
-from statistics import median
+from statistics import fmean, median
 from typing import TYPE_CHECKING, NamedTuple
 
 from traindbg.core import words
@@ -72,7 +72,10 @@ def straggler_of(paces: dict[int, Pace]) -> Finding | None:
     if not slow:
         return None
     rank = max(slow, key=lambda each: sum(sum(lag.phases) for lag in slow[each]))
-    excess = [median(column) for column in zip(*(lag.phases for lag in slow[rank]), strict=True)]
+    columns = list(zip(*(lag.phases for lag in slow[rank]), strict=True))
+    excess = list(map(median, columns))
+    if max(excess) <= 0:  # The slow phase differs from window to window.
+        excess = list(map(fmean, columns))
     phase, activity, advice = _SLOW_PHASES[PHASES[excess.index(max(excess))]]
     if phase == "input" and not paces[rank].has_loader:
         phase, activity, advice = None, "the code between an update and the next model call", _BETWEEN_STEPS

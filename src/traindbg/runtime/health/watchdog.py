@@ -170,7 +170,7 @@ class Watchdog:
     def _has_moved(self, visits: list[Visit]) -> bool:
         """Whether the thread has settled at another line than the stall has, as from a checkpoint to a barrier."""
         user = innermost(visits)
-        self._lines.append(line := user and (user.site.code.co_filename, user.site.line))
+        self._lines.append(line := user and (user.site.file, user.site.line))
         source = self._stall and self._stall.stacks[0].source
         return bool(
             line and source and line != (source.file, source.line) and self._lines.count(line) == _SETTLING_TICKS
