@@ -114,8 +114,7 @@ def test_a_waiting_taker_gets_every_producers_items_in_order(depth):
         threading.Timer(0.01, produce, [name]).start()
     taken = [endpoint.take(FOREVER) for _ in range(300)]
     assert sorted(taken, key=lambda item: item[0]) == [(name, number) for name in "abc" for number in range(100)]
-    threading.Timer(0.01, endpoint.wake).start()
-    assert endpoint.take(None) is None
+    assert endpoint.take(0.01) is None
 
 
 def test_a_jobs_endpoints_have_the_users_sizes_and_show_their_losses():

@@ -65,7 +65,6 @@ class Endpoint(Generic[Item]):
         self._drops = 0
         self._stalled = False  # A wait has timed out, and nothing has been taken since.
         self._urgent = False  # `take_all` should not wait.
-        self._woken = False  # Nor should `take`.
         self._takers = 0  # Threads that wait in `take`.
         self._lock = threading.RLock()  # Reentrant, because a signal handler can interrupt `put`.
         self._changed = threading.Condition(self._lock)
@@ -94,20 +93,20 @@ class Endpoint(Generic[Item]):
                 self._changed.notify_all()
             return True
 
-    def take(self, timeout: float | None = 0.0) -> Item | None:
-        """The oldest item, as soon as there is one. None after `timeout` seconds without one, or when woken."""
+    def take(self, timeout: float = 0.0) -> Item | None:
+        """The oldest item, as soon as there is one. None after `timeout` seconds without one."""
         with self._lock:
             self._takers += 1
             try:
-                self._changed.wait_for(lambda: self._items or self._woken, timeout)
+                self._changed.wait_for(lambda: self._items, timeout)
             finally:
                 self._takers -= 1
             if not self._items:
-                self._urgent = self._woken = False
+                self._urgent = False
                 return None
             item, size = self._items.popleft()
             self._bytes -= size
-            self._urgent, self._stalled = self._woken, False
+            self._urgent = self._stalled = False
             self._changed.notify_all()
             return item
 
@@ -116,7 +115,7 @@ class Endpoint(Generic[Item]):
         with self._lock:
             self._changed.wait_for(lambda: self._urgent, after)
             taken, self._items, self._bytes = self._items, deque(), 0
-            self._urgent = self._woken = self._stalled = False
+            self._urgent = self._stalled = False
             self._changed.notify_all()
         return [item for item, _ in taken]
 
@@ -126,9 +125,8 @@ class Endpoint(Generic[Item]):
             return [item for item, _ in self._items.copy()]
 
     def wake(self) -> None:
-        """End the consumer's current or next wait."""
+        """End the consumer's current or next wait in `take_all`."""
         with self._lock:
-            self._woken = True
             self._hurry()
 
     def _hurry(self) -> None:
