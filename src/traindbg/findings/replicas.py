@@ -22,8 +22,6 @@ _MOST_PARAMETERS = 20
 _WINDOW = 64  # Steps whose rows are read at once.
 _VALUES = ["min", "max", "mean", "abs_mean", "rms"]
 
-Gaps = list[str]  # The weights that differ.
-
 
 class _Replica(NamedTuple):
     part: Part
@@ -73,8 +71,7 @@ def _different_weights(run: StoredRun, replicas: list[_Replica]) -> Iterator[tup
         pair = _Pair(run, first, other)
         if (parting := pair.parting(agreed, latest)) is None:
             continue
-        step, seen_at, gaps = parting
-        names = list(gaps)
+        step, seen_at, names = parting
         more = f" and {len(names) - 1} more" if len(names) > 1 else ""
         when = f"after the update of step {step}" if seen_at == step + 1 else f"by step {seen_at}"
         when = "from the start" if seen_at == first.prints.first_step else when
@@ -124,8 +121,8 @@ class _Pair:
         rows = zip(*facts.to_pydict().values(), strict=True)
         self._names = {name for key, model, name in rows if key == REPLICATED and model == ours.prints.model}
 
-    def parting(self, agreed: int, latest: int) -> tuple[int, int, Gaps] | None:
-        """The last step at which they agree, the next that was recorded, and what differs there."""
+    def parting(self, agreed: int, latest: int) -> tuple[int, int, list[str]] | None:
+        """The last step at which they agree, the next that was recorded, and the weights that differ there."""
         low, high = agreed + 1, latest + 1  # The first difference lies in this range.
         while high - low > _WINDOW:
             middle = (low + high) // 2
@@ -134,20 +131,20 @@ class _Pair:
                 high = middle
             else:
                 agreed, low = probe[0], probe[0] + 1
-        parted: tuple[int, Gaps] | None = None
-        for step, gaps in self._compare(low, latest + 1):
-            if parted is None and gaps:
-                parted = step, gaps
+        parted: tuple[int, list[str]] | None = None
+        for step, names in self._compare(low, latest + 1):
+            if parted is None and names:
+                parted = step, names
             elif parted is None:
                 agreed = step
-            elif not gaps:
+            elif not names:
                 return None  # The job averages its weights now and then.
             elif step > parted[0] + 4 * _WINDOW:
                 break
         return parted and (max(agreed, self._replicas[0].prints.first_step), *parted)
 
-    def _compare(self, start: int, stop: int) -> Iterator[tuple[int, Gaps]]:
-        """For each step that both have recorded."""
+    def _compare(self, start: int, stop: int) -> Iterator[tuple[int, list[str]]]:
+        """Each step that both have recorded, with the weights that differ."""
         for first in range(start, stop, _WINDOW):
             ours, theirs = (self._weights(each, range(first, min(first + _WINDOW, stop))) for each in self._replicas)
             for step in sorted(ours.keys() & theirs.keys()):

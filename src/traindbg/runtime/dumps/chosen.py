@@ -6,29 +6,26 @@ from traindbg.core.records import TensorName
 from traindbg.runtime.dumps.coverage import DumpCoverage
 from traindbg.runtime.dumps.saver import Saver
 from traindbg.runtime.dumps.timeline import Timeline
-from traindbg.runtime.dumps.writer import DUMPS, DumpWriter
+from traindbg.runtime.dumps.writer import DUMPS
 from traindbg.runtime.framework import Tensor
 from traindbg.runtime.job import WatchedJob
 from traindbg.runtime.models import ModuleInfo
 from traindbg.runtime.trees import MAX_TENSORS_PER_CALL
-from traindbg.settings.dump_properties import DumpProperties
 
 
 class ChosenModules:
     """Saves the chosen tensors as they get their rows, and modules' inputs, which get none."""
 
-    def __init__(
-        self, job: WatchedJob, properties: DumpProperties, timeline: Timeline, saver: Saver, disk: DumpWriter
-    ) -> None:
+    def __init__(self, job: WatchedJob, timeline: Timeline, saver: Saver) -> None:
         self.is_dumping = False
-        self.coverage = DumpCoverage(job, properties)
-        self._job, self._properties = job, properties
-        self._timeline, self._saver, self._disk = timeline, saver, disk
+        self.coverage = DumpCoverage(job)
+        self._job, self._properties = job, job.dump_properties
+        self._timeline, self._saver = timeline, saver
 
     def turn(self) -> None:
         """Listens if this step is chosen, and otherwise stops."""
         job, was_dumping = self._job, self.is_dumping
-        self.is_dumping = not self._disk.is_stopped and self._timeline.may_be_in(self._properties.wants_step)
+        self.is_dumping = not self._saver.disk.is_stopped and self._timeline.may_be_in(self._properties.wants_step)
         if was_dumping:
             self.coverage.count_models()
         job.buffer.is_recording |= self.is_dumping  # Whatever `record_every` says: tensors come by way of their rows.

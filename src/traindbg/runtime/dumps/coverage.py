@@ -30,8 +30,8 @@ class _Model(NamedTuple):
 class DumpCoverage:
     """Remembers which tensors were met and saved, to explain at the end what the selection missed."""
 
-    def __init__(self, job: WatchedJob, properties: DumpProperties) -> None:
-        self._job, self._properties = job, properties
+    def __init__(self, job: WatchedJob) -> None:
+        self._job, self._properties = job, job.dump_properties
         self._models: dict[str | None, _Model] = {}  # They may be gone by the time that the job ends.
         self._met: dict[TensorName, bool] = {}  # Whether each is chosen.
         self._steps: set[int] = set()  # In which something was saved.

@@ -16,7 +16,7 @@ class Dumps:
     def __init__(self, job: WatchedJob, watches: Watches, saver: Saver) -> None:
         self._job, self._saver, disk = job, saver, saver.disk
         self.timeline = timeline = Timeline(job)
-        self.chosen = chosen = ChosenModules(job, job.dump_properties, timeline, saver, disk)
+        self.chosen = chosen = ChosenModules(job, timeline, saver)
         timeline.step_over.subscribe(DUMPS, DumpingWatches(job, watches, timeline, saver, chosen).flush)
         timeline.step_over.subscribe(DUMPS, saver.flush, order=1)
         timeline.turned.subscribe(DUMPS, chosen.turn)
