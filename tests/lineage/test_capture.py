@@ -17,8 +17,10 @@ from torch.utils import data
 from watching import mlp, train, unchanged, watched
 
 import traindbg
+from traindbg.adapters.torch.lineage.tuning import Tuning
 from traindbg.lineage.entries import dataset_mark
 from traindbg.lineage.listing import list_runs
+from traindbg.runtime.lineage.values import Values
 from traindbg.store.lineage import read_lineage
 
 
@@ -333,3 +335,16 @@ def test_a_schedule_that_overrides_the_rates_of_two_groups(folder, schedule, rat
 
     settings = lineage_of(job, folder).hyperparameters
     assert [settings.get(name) for name in ("learning_rate", "learning_rate.1")] == rates
+
+
+def test_a_schedulers_milestones_may_be_anything_and_are_not_used_up():
+    optimizer, tuning = torch.optim.SGD(mlp().parameters(), lr=0.1), Tuning(Values(set()))
+
+    def noted(milestones):
+        tuning.scheduler_made(argparse.Namespace(optimizer=optimizer, milestones=milestones))
+        return tuning.of(optimizer)["lr_schedule.milestones"]
+
+    noted(pending := map(int, ["30", "60"]))
+    assert list(pending) == [30, 60]
+    assert noted(torch.optim.lr_scheduler.MultiStepLR(optimizer, [30, 60]).milestones) == [30, 60]
+    assert [noted(None), noted(5), noted(torch.tensor([30, 60]))] == [None, 5, None]

@@ -1,7 +1,7 @@
 """The settings of optimizers and schedulers, as they were made: both change their own as they go."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from traindbg.adapters.torch import internals
 from traindbg.runtime.clock import rate_name
-from traindbg.runtime.lineage.values import Values, attributes_of, name_of
+from traindbg.runtime.lineage.values import Values, attributes_of, is_a, name_of
 
 MAX_GROUPS = 8
 # These schedulers override the rates that the optimizer was given, and keep their own under this key of each group.
@@ -61,5 +61,7 @@ class Tuning:
                 if type(value) is Tensor:
                     with internals.hidden():
                         value = value.item() if value.is_cpu and value.numel() == 1 else None
-                found[name] = self._values.plain(name, list(value) if name == "milestones" else value)
+                if name == "milestones" and is_a(value, Collection):  # torch keeps them in a `Counter`.
+                    value = list(value)
+                found[name] = self._values.plain(name, value)
         return found
