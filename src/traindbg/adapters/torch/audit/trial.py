@@ -76,7 +76,7 @@ class Trial(Observer):
 
     def play(self, step: TapedStep) -> None:
         """Raises `CannotReplay` unless it came as far as the loss, or to where that talks to other ranks."""
-        rerun = step.rerun(observe=self, run_hooks=True, keeps_values=False)
+        rerun = step.rerun(observe=self, run_hooks=True)
         vars(self).pop("boundary", None)  # These frames and stand-ins would keep the rerun's graph alive.
         vars(self).pop("_sandbox", None)
         if rerun.obstacle not in (None, _FINISHED):

@@ -78,7 +78,7 @@ def op_within(job: TorchJob, call: Call, visits: list[Visit]) -> FailedOp | None
         ).in_process(RERUN_SECONDS) as steps,
         _Makers(observer, call) as makers,
     ):
-        rerun = steps[0].rerun(observe=observer, keeps_values=False)
+        rerun = steps[0].rerun(observe=observer)
     if rerun.raised and makers.failed is not None:
         failed: FailedOp = makers.failed
         return failed

@@ -114,7 +114,7 @@ class BackwardFailures:
             with Reruns(self._job, [self._running], others_are_here=False, fetches=False).in_process(
                 RERUN_SECONDS
             ) as steps:
-                steps[0].rerun(observe=observer, keeps_values=False)
+                steps[0].rerun(observe=observer)
             writer, reader = observer.writer or writer, observer.reader or reader
         if writer is None or reader is None:
             notes = [f"The derivative of {reader} needs the tensor as it was."] if reader else []

@@ -32,12 +32,9 @@ Edit = Callable[[Held | Call, Tensor], Tensor]  # Is given each held tensor and 
 
 @dataclass
 class Rerun:
-    """What running a step again gave. The first three are empty unless it was to keep its values."""
+    """What running a step again gave, beside what its observer saw."""
 
-    loss: list[Tensor] = field(default_factory=list)  # The roots of the backward pass.
-    outputs: dict[Call, list[Tensor]] = field(default_factory=dict)
-    gradients: list[Tensor | None] = field(default_factory=list)  # In the order in which they were asked for.
-    stand_ins: list[Tensor] = field(default_factory=list)  # Likewise, for those parameters.
+    stand_ins: list[Tensor] = field(default_factory=list)  # For the parameters whose gradients were asked for.
     data: dict[str, Tensor] = field(default_factory=dict)  # What the models and the loss were fed.
     indices: dict[Call, Tensor] = field(default_factory=dict)  # What each `table[indices]` picked.
     skipped_hooks: bool = False
@@ -63,11 +60,11 @@ class TapedStep:
         gradients_of: Sequence[Tensor] = (),
         run_hooks: bool = False,
         zero_seed: bool = False,
-        keeps_values: bool = True,
+        keeps_values: bool = False,
     ) -> Rerun:
         """With no `gradients_of`, only the forward pass runs. The user's hooks may log or count, so they are left out.
 
-        `zero_seed` backpropagates zeros. Without `keeps_values`, a rerun needs no more memory than the step did.
+        `zero_seed` backpropagates zeros. With `keeps_values`, the stand-ins keep their gradients.
         """
         result = Rerun()
         with Sandbox(self.devices, run_hooks=run_hooks, whole=self.whole) as sandbox:
@@ -102,7 +99,7 @@ class _Player:
     ) -> None:
         self._step, self._sandbox, self._observer, self._outcome = step, sandbox, observer, result
         self._edit, self._zero_seed, self._keeps_values = edit, zero_seed, keeps
-        self._results: dict[Call, list[Tensor]] = result.outputs if keeps else {}
+        self._results: dict[Call, list[Tensor]] = {}
         self._held: dict[int, Tensor] = {}
         self._first_node = internals.next_node_number()
         self._thread = threading.get_ident()
@@ -117,7 +114,6 @@ class _Player:
         if backward.enclosing is None:
             self._backpropagate(backward, with_gradients=bool(parameters))
         self._outcome.stand_ins = [self._sandbox.stand_in(each) for each in parameters]
-        self._outcome.gradients = [each.grad for each in self._outcome.stand_ins]
 
     def _run(self, call: Call) -> None:
         function = call.function() if isinstance(call.function, weakref.ref) else call.function
@@ -206,15 +202,10 @@ class _Player:
             for root, seed in zip(roots, backward.seeds, strict=True)
         ]
         self._results = {}
-        self._note_loss(roots)
+        self._observer.loss_ready(roots)
         if with_gradients:
             with autocast_as(None, self._step.devices), self._observer:
                 torch.autograd.backward(roots, seeds)
-
-    def _note_loss(self, roots: Sequence[Tensor]) -> None:
-        self._observer.loss_ready(roots)
-        if self._keeps_values and not self._outcome.loss:
-            self._outcome.loss = [root.detach() for root in roots]
 
     def _intercept(self) -> None:
         """Until the sandbox closes, routes module calls, backward passes and optimizers through the player."""
@@ -296,7 +287,7 @@ class _Player:
                     node.register_hook(self._custom_backward_returned)
         if not outermost:
             return seeds
-        self._note_loss(roots)
+        self._observer.loss_ready(roots)
         return tuple(torch.zeros_like(seed) for seed in seeds) if self._zero_seed else seeds
 
     def _take_gradient(self, leaf: Tensor, *_: object) -> None:

@@ -278,8 +278,9 @@ class Outcome:
 
 def play(plan: ReplayPlan) -> Outcome:
     tracer, backward = Tracer(plan.keep), plan.step.backward
-    options = {"run_hooks": plan.run_hooks, "zero_seed": plan.zero_seed, "keeps_values": False}
-    rerun = plan.step.rerun(edit=plan.edit, observe=tracer, gradients_of=plan.parameters, **options)
+    rerun = plan.step.rerun(
+        edit=plan.edit, observe=tracer, gradients_of=plan.parameters, run_hooks=plan.run_hooks, zero_seed=plan.zero_seed
+    )
     loss = tracer.latest_nan if rerun.raised and backward.raised else tracer.loss
     if backward.loss is not None and not math.isfinite(backward.loss):
         loss = loss or tracer.sent

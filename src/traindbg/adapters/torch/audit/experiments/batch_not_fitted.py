@@ -36,7 +36,7 @@ class BatchNotFitted(Experiment):
         rate, losses = _FIRST_RATE, list[float]()
         while len(losses) < _FEWEST_STEPS or (len(losses) < _MOST_STEPS and time.monotonic() - began < _SECONDS):
             descent = _Descent(rate, {each.data_ptr() for each in copies.values()}, losses[-1] if losses else None)
-            rerun = step.rerun(observe=descent, gradients_of=parameters, run_hooks=True, keeps_values=False)
+            rerun = step.rerun(observe=descent, gradients_of=parameters, run_hooks=True)
             if rerun.obstacle or descent.loss is None:
                 raise CannotReplay(rerun.obstacle or "the rerun came to no loss")
             rate = descent.rate
