@@ -342,8 +342,6 @@ def run_eagerly() -> Iterator[None]:
 # Autograd
 
 # Every backward pass, by `backward` or `grad`, goes through this function of `torch.autograd`.
-WORKER_START = "torch.utils.data._utils.signal_handling:_set_worker_signal_handlers"
-WORKER_ERROR = "torch._utils:ExceptionWrapper.__init__"
 RUN_BACKWARD = "_engine_run_backward"
 # `Function.apply` ends in this class's `apply`. Dynamo and cloudpickle look only at the first.
 FunctionBase = torch.autograd.function._SingleLevelFunction
@@ -488,9 +486,6 @@ def written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
     )
 
 
-# Optimizers and scalers
-
-
 def aten_op(name: str, overload: str) -> Any:
     """The op of that name and overload, or None."""
     if not (name.isidentifier() and overload.isidentifier()):
@@ -503,6 +498,8 @@ def aten_op(name: str, overload: str) -> Any:
 def argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
+
+# Optimizers and scalers
 
 _optimizers = sys.modules["torch.optim.optimizer"]
 
@@ -540,6 +537,8 @@ OPEN_ZIP_WRITER = "_open_zipfile_writer"
 # Loaders
 
 LoaderIterator = dataloader._BaseDataLoaderIter
+WORKER_START = "torch.utils.data._utils.signal_handling:_set_worker_signal_handlers"
+WORKER_ERROR = "torch._utils:ExceptionWrapper.__init__"
 
 
 def task_being_sent(iterator: Any) -> int:

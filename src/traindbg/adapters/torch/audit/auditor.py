@@ -41,8 +41,8 @@ _WORST_FIRST: tuple[Outcome, ...] = ("found", "not_run", "passed", "not_applicab
 class _Kept:
     """The latest two backward passes of one kind, with the models that they call."""
 
-    def __init__(self, models: list[object]) -> None:
-        self.models = models
+    def __init__(self) -> None:
+        self.models: list[object] = []
         self.latest: BackwardPass | None = None
         self.earlier: BackwardPass | None = None  # Of an earlier step.
         self.step = -1
@@ -75,7 +75,7 @@ class Auditor:
         ]
         key = backward.place.site, frozenset(call.name for call in calls)
         if key not in self._kept and len(self._kept) < MOST_PASSES:
-            self._kept[key] = _Kept([])
+            self._kept[key] = _Kept()
         if (kept := self._kept.get(key)) is not None:
             # The audit may come after the job has let go of its models.
             kept.models = [call.function() for call in calls_of(backward) if isinstance(call.function, weakref.ref)]

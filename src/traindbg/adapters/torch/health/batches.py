@@ -138,9 +138,7 @@ def indices_of(batch: Batch) -> list[int]:
 
 def picked_rows(calls: Sequence[Call]) -> Samples:
     """For a batch that the job took from whole tensors, as by `images[picks]` or `images[start:stop]`."""
-    for call in (
-        each for each in calls if each.kind == "op" and each.name in ("index", "getitem") and len(each.args) == 2
-    ):
+    for call in (each for each in calls if each.kind == "op" and each.name == "index" and len(each.args) == 2):
         table, key = call.args
         picks = key.tensor if isinstance(key, OPERAND_TYPES) else None
         if not isinstance(table, Held) or table.requires_grad or table.part is not None or not table.shape:

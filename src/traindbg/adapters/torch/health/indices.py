@@ -76,7 +76,7 @@ def _lookups(op: FailedOp) -> Iterator[tuple[Any, Table]]:
         yield first, Table(op.name, op.argument(1, "num_classes"))
     elif op.name.startswith(("gather", "scatter", "index_")) and type(dim := op.argument(1, "dim")) is int:
         yield op.argument(2, "index"), Table(op.name, first.shape[dim])
-    elif op.name in ("index", "getitem", "setitem", "index_put") and len(op.args) > 1:
+    elif op.name in ("index", "setitem", "index_put") and len(op.args) > 1:
         keys = [each for each in (op.args[1] if type(op.args[1]) is tuple else op.args[1:2]) if each is not None]
         for position, key in enumerate(keys):
             is_from_end = any(each is Ellipsis for each in keys[:position])

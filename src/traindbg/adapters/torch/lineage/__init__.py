@@ -1,1 +1,1 @@
-"""Notes how a job was made. Only `training` and what it uses import torch."""
+"""Notes what only torch can tell of how a job was made."""

@@ -21,15 +21,15 @@ _SUFFIX = ".inputs.safetensors"
 
 def write_script(rerun: Rerun, path: Path) -> Path:
     """Returns the path of the tensors, which go beside it."""
-    recorder = _Writer(rerun)
-    text = recorder.text()
+    writer = _Writer(rerun)
+    text = writer.text()
     try:
         if path.exists() and not (path.is_file() and path.read_bytes().startswith(_HEADER.encode())):
             raise TraindbgError(f"{path} exists, and is no script of an earlier replay. Choose another name.")
         inputs = path.with_suffix(_SUFFIX)
         with whole_file(path) as script, whole_file(inputs) as tensors:
             script.write_text(text, "utf-8")
-            save_file(recorder.tensors, tensors)
+            save_file(writer.tensors, tensors)
     except (OSError, SafetensorError) as error:
         raise TraindbgError(f"Cannot write {path}: {reason_of(error)}.") from error
     return inputs
