@@ -1,22 +1,25 @@
-"""Three runs as format 1 first wrote them: halted, killed, and of two ranks. The archive must never be made again."""
+"""The stored runs of format 1 open in every command and route. tests/browser/ has them in every page."""
 
 import json
 import math
-import tarfile
-from pathlib import Path
+from urllib.parse import urlsplit
 
+import httpx
 import numpy as np
 import pytest
+from compatibility.stored_runs import NAMES, unpack
+from server.route_types import routes
+from server.serving import serve  # noqa: F401 (a fixture)
 
 import traindbg
-from traindbg.cli.main import main
+from traindbg.cli.main import COMMANDS, main
+
+WATCH = "tensor_too_large max_gt=0.1"
 
 
 @pytest.fixture
 def runs(tmp_path):
-    with tarfile.open(Path(__file__).with_name("format-1.tar.gz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    return tmp_path / "runs"
+    return unpack(tmp_path)
 
 
 @pytest.fixture
@@ -82,6 +85,59 @@ def test_lineage_labels_and_diff(runs, ask):
     assert "class Net(nn.Module)" in json.dumps(ask("runs", runs / "ranks"))
     first = ask("diff", runs / "halted", runs / "killed")["first_difference"]
     assert (first["step"], first["phase"]) == (0, "optimizer")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_command(runs, name, tmp_path, capsys):
+    run, other = runs / name, runs / NAMES[NAMES.index(name) - 1]
+    is_halted = name == "halted"
+    cases = [
+        (["report", run], 0, name),
+        (["report", run, "--html", tmp_path / "page.html"], 0, ""),
+        (["sql", run, "select distinct name from stats"], 0, "fc1.weight"),
+        (["check", run, "--watch", WATCH], 0, "fc1"),
+        (["tensor", run], 0, "fc1:output" if is_halted else "Nothing was dumped"),
+        (["tensor", run, "fc1:output", "--change"], *((0, "float32") if is_halted else (2, "Nothing was dumped"))),
+        (["replay", run, "--float64"], *((0, "log") if is_halted else (2, "no NaN or Inf fault"))),
+        (["diff", run, other], 1, "step"),
+        (["runs", runs, "--columns", "all", "--csv"], 0, name),
+        (["runs", run], 0, "SGD"),
+        (["export", run, "--tensorboard", tmp_path / "logs"], 0, name),
+        (["ctl", run, "status"], 0, "finished" if name == "ranks" else name),
+        (["attach", run], 2, "takes no orders"),
+    ]
+    for words, status, text in cases:
+        assert (main(list(map(str, words))), text in "".join(printed := capsys.readouterr())) == (status, True), printed
+    read_no_run = {"run", "audit", "conditions", "config", "explain"}
+    assert {words[0] for words, _, _ in cases} == set(COMMANDS) - read_no_run - {"ui"}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_route(runs, name, serve):  # noqa: F811
+    site, last_rank = serve(runs), int(name == "ranks")
+    query = {"run": name, "rank": last_rank, "a": name, "b": NAMES[NAMES.index(name) - 1], "metric": "loss"}
+    query |= {"name": "fc1:output", "model": "Net", "step": 2, "compare": True, "slice": "0", "watch": WATCH}
+    query |= {"batch": "rank0-try0-7a5d75/batch.safetensors", "row": 1}
+    address, headers = f"http://{urlsplit(site.url).netloc}/api", {"Authorization": f"Bearer {site.token}"}
+    with httpx.Client(base_url=address, headers=headers, params=query, trust_env=False, timeout=60) as api:
+        answers = {
+            path: api.request(method, path, json={"add": ["new"]} if method == "POST" else None)
+            for method, path in map(str.split, routes())
+            if not path.startswith("live/")
+        }
+        live = {api.get(route[4:]).status_code for route in routes() if route.startswith("GET live/")}
+    assert live <= {200, 400}  # The job has ended, which most of them answer with a refusal.
+    # These findings are older than `batch_rows`, so no page asks for a sample. Only the halted run has dumps.
+    lacking = ["sample"] if name == "halted" else ["sample", "tensor", "tensor.npy"]
+    refused = {path: answer.status_code for path, answer in answers.items() if answer.is_error}
+    assert refused == dict.fromkeys(lacking, 400)
+    got = {path: answer.json() for path, answer in answers.items() if path != "tensor.npy"}
+    assert [path for path, document in got.items() if isinstance(document, dict) and document.get("skipped")] == []
+    assert got["run"]["gaps"] == got["lineage"]["problems"] == []
+    assert all(got[path]["steps"] for path in ("heat-map", "scalars", "history"))
+    assert all(
+        [got["graph"]["nodes"], got["tensors"]["tensors"], got["check"]["hits"], got["diff"]["first_difference"]]
+    )
 
 
 def test_a_newer_format_is_refused(runs, capsys):
