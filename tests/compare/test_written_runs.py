@@ -80,6 +80,15 @@ def test_files_may_end_anywhere(tmp_path_factory, step, row, bytes_a, bytes_b):
     assert where(a, b) == (step - (row == WEIGHT), 0, phase)
 
 
+def test_a_weight_keeps_its_capital_in_the_message(tmp_path):
+    def spoilt(step):
+        return [each * (math.nan if (step, row) == (3, WEIGHT) else 1) for row, each in enumerate(tensors(step))]
+
+    names = [TensorName("Net", "A_log", "", "weight"), *NAMES[1:]]
+    a, b = write(tmp_path / "a", names=names), write(tmp_path / "b", make=spoilt, names=names)
+    assert diff_runs(a, b).first_difference.message == "After the update, A_log has no NaN in A and 8 in B."
+
+
 def test_the_earliest_rank_is_named(tmp_path):
     for rank, make in enumerate([changed(3, WEIGHT_GRAD), changed(3, OUTPUT), changed(4, INPUT)]):
         a, b = write(tmp_path / "a", rank=rank), write(tmp_path / "b", make=make, rank=rank)

@@ -146,7 +146,8 @@ def _explain_weight(spot: Spot, around: Surroundings, pair: TensorPair, steps: A
     ]
     if agreed < spot.step - 1:
         causes.append(f"The weight last agreed in step {agreed}, and has no row between that and step {spot.step}.")
-    return Difference(place, "update", f"After the update, {message[0].lower()}{message[1:]}", causes)
+    clause = f"the {message[4:]}" if message.startswith("The ") else message  # A name keeps its capital.
+    return Difference(place, "update", f"After the update, {clause}", causes)
 
 
 def _update_causes(spot: Spot, around: Surroundings, before: Compared) -> Iterator[str]:
