@@ -20,7 +20,7 @@ from traindbg.lineage.entries import entry_of
 from traindbg.lineage.fields import is_setting, row_of
 from traindbg.lineage.labels import Labels, read_labels
 from traindbg.store.documents import finding_document
-from traindbg.store.files import reason_of
+from traindbg.store.files import refusing_unwritable
 from traindbg.store.lineage import METRIC_PREFIX
 
 _MLFLOW_STATES = {"finished": "FINISHED", "running": "RUNNING", "killed": "KILLED"}
@@ -83,7 +83,7 @@ def to_tensorboard(contents: Contents, logs: Path) -> Path:
     folder = logs.absolute() / contents.name  # Absolute, so that it can't be read as an address.
     if any(folder.glob("events.out.tfevents.*")):
         raise TraindbgError(f"{folder} already holds an export, whose curves would mix with these. Choose another.")
-    with _writing(folder):
+    with refusing_unwritable(folder):
         folder.mkdir(parents=True, exist_ok=True)
         writer = EventFileWriter(str(folder), max_queue_size=4096)
 
@@ -116,7 +116,7 @@ def to_mlflow(contents: Contents, store: Path, experiment: str) -> str:
 
         address, updated = store.absolute().as_uri(), int(contents.updated * 1000)
         try:
-            with _writing(store):
+            with refusing_unwritable(store):
                 client = MlflowClient(address, registry_uri=address)
                 known = client.get_experiment_by_name(experiment)
                 if known is not None and not known.artifact_location.startswith(("file:", "/")):
@@ -182,14 +182,6 @@ def _library(package: str) -> Iterator[None]:
         yield
     except ImportError as error:
         raise TraindbgError(f"This export needs {error.name}: pip install {package}.") from error
-
-
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise TraindbgError(f"Cannot write to {folder}: {reason_of(error)}.") from error
 
 
 @contextmanager

@@ -65,7 +65,7 @@ def parse_filters(text: str, known: Sequence[str]) -> list[Filter]:
         raise TraindbgError(f"A filter has at most {MAX_LENGTH:,} characters.")
     if text.lstrip().startswith("{"):
         try:
-            return document_filters(json.loads(text), known)
+            return _document_filters(json.loads(text), known)
         except (ValueError, RecursionError) as error:
             raise TraindbgError(f"The filter {text[:80]!r} is not valid JSON.") from error
     sign = _OPERATOR.search(text)
@@ -80,7 +80,7 @@ def parse_filters(text: str, known: Sequence[str]) -> list[Filter]:
     return [_checked(Filter(field, op, tuple(values), is_typed=True))]
 
 
-def document_filters(document: Mapping[str, Any], known: Sequence[str]) -> list[Filter]:
+def _document_filters(document: Mapping[str, Any], known: Sequence[str]) -> list[Filter]:
     filters = []
     for name, conditions in document.items():
         field = resolve(name, known)

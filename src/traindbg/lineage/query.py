@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from traindbg.core.errors import TraindbgError
 from traindbg.lineage.entries import Entry, by_trial
 from traindbg.lineage.fields import Row, custom_fields, fields_of, resolve, row_of
-from traindbg.lineage.filters import document_filters, is_number, mentions, parse_filters
+from traindbg.lineage.filters import is_number, mentions, parse_filters
 
 MAX_LIMIT, MAX_OFFSET = 100, 100_000
 DEFAULT_LIMIT = 10  # When there is an offset.
@@ -37,7 +37,7 @@ class _Choice(NamedTuple):
 
 def select(
     entries: Sequence[Entry],
-    where: Sequence[str | Mapping[str, Any]] = (),
+    where: Sequence[str] = (),
     sort: Sequence[str] = (),
     limit: int | None = None,
     offset: int | None = None,
@@ -59,11 +59,7 @@ def select(
     ]
     rows = [row for _, row in pairs]
     known = fields_of(rows)
-    filters = [
-        each
-        for given in where
-        for each in (parse_filters(given, known) if isinstance(given, str) else document_filters(given, known))
-    ]
+    filters = [each for given in where for each in parse_filters(given, known)]
     keys = [key.strip() for given in sort for key in given.split(",")]
     order = [(resolve(key.removeprefix("-").removeprefix("+"), known), key.startswith("-")) for key in keys]
     chosen = [pair for pair in pairs if all(each.accepts(pair[1]) for each in filters)]
