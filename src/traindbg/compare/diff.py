@@ -71,8 +71,8 @@ def diff_runs(a: Run, b: Run, tolerance: Tolerance = _BY_DTYPE, *, dump_step: in
     notes: list[str] = []
     lanes = lanes_of(a, b, tolerance, notes)
     found = scan(lanes)
-    seam = None if len(found.steps) else _seam(lanes[0])
-    if not (len(found.steps) or seam or _may_go_by_loss(lanes[0])):
+    continuation = None if len(found.steps) else _continuation(lanes[0])
+    if not (len(found.steps) or continuation or _may_go_by_loss(lanes[0])):
         raise TraindbgError(f"{a.path} and {b.path} have nothing in common: {_why_unrelated(lanes[0])}.")
     spot = _by_learning_rate(lanes, found) or _by_earlier_update(found) or found.parting
     first, differing = _explained(spot, found) if spot else (None, None)
@@ -83,7 +83,7 @@ def diff_runs(a: Run, b: Run, tolerance: Tolerance = _BY_DTYPE, *, dump_step: in
     dumped = _dumped(lanes, spot, dump_step)
     steps = found.steps if len(found.steps) else paired(lanes[0], "loss")[0]
     notes += [note for lane in lanes for note in lane.notes]
-    notes += [seam] if seam else _remarks(lanes[0], has_tensors=bool(len(found.steps)))
+    notes += [continuation] if continuation else _remarks(lanes[0], has_tensors=bool(len(found.steps)))
     return Diff(
         str(a.path),
         str(b.path),
@@ -92,14 +92,14 @@ def diff_runs(a: Run, b: Run, tolerance: Tolerance = _BY_DTYPE, *, dump_step: in
         inexact,
         differing,
         dumped,
-        *(([], []) if seam else _unpaired(lanes[0])),
+        *(([], []) if continuation else _unpaired(lanes[0])),
         changes_between(a, b),
         list(dict.fromkeys(notes)),
         (lanes[0].a.attempts[0].start, lanes[0].b.attempts[0].start),
     )
 
 
-def _seam(lane: Lane) -> str | None:
+def _continuation(lane: Lane) -> str | None:
     """Of a run that goes on where the other ended, only the loss shows how well they join."""
     for (first, parent), (second, child) in permutations([("A", lane.a), ("B", lane.b)]):
         if child.attempts[0].start >= parent.steps > 0:

@@ -1,7 +1,6 @@
 """Reads one rank's rows, a few files at a time."""
 
 import sys
-from bisect import bisect_left
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -130,7 +129,7 @@ class History:
 
     def evaluating_line(self, model: str | None, step: int, call: int) -> Source | None:
         """The line that made this call under `no_grad`."""
-        attempt = next((each for each in reversed(self.attempts) if each.start <= step), self.attempts[0])
+        attempt = self._attempt_at(step)
         facts = self._blocks[attempt.part.path].facts(EvaluatingLine.key)
         until = [
             each for each in facts if each.model == model and (each.value, each.call) <= (step - attempt.start, call)
@@ -141,11 +140,13 @@ class History:
         self, step: int, names: Collection[str], columns: list[str]
     ) -> dict[tuple[int, int], tuple[object, ...]]:
         """Further columns for a few of one step's rows, by tensor and call."""
-        starts = [attempt.start for attempt in self.attempts]
-        attempt = self.attempts[max(bisect_left(starts, step + 1) - 1, 0)]
+        attempt = self._attempt_at(step)
         steps, wanted = attempt.own(step, step + 1), ["model", "name", "call", *columns]
         rows = self.run.few_rows(self._table, attempt.part, steps=steps, names=names, columns=wanted)
         return {(self.tensors.number(model, name), call): tuple(rest) for model, name, call, *rest in rows}
+
+    def _attempt_at(self, step: int) -> Attempt:
+        return next((each for each in reversed(self.attempts) if each.start <= step), self.attempts[0])
 
     def _spans(self) -> Iterator[range]:
         for attempt in self.attempts:

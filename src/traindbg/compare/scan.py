@@ -46,7 +46,7 @@ class Scan:
     inexact: Spot | None = None
     beyond_rounding: Spot | None = None
     beyond_tolerance: Spot | None = None
-    is_leap: bool = False  # Whether the last of those came out of the blue.
+    is_leap: bool = False  # Whether the last of those is over `_LEAP` times every error before it.
     steps: Array = field(default_factory=lambda: np.empty(0, np.int64))  # Those that were compared.
 
     @property

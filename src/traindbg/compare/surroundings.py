@@ -11,7 +11,6 @@ from traindbg.compare.rows import Array
 from traindbg.compare.tolerance import AMPLIFIED
 from traindbg.core.records import COUNT, Node, Phase, TensorName
 from traindbg.findings.run import Run
-from traindbg.formats.foreign_run import ForeignRun
 from traindbg.store.graph import read_graph
 
 Owner = tuple[str | None, str]  # A model, and a module or an op.
@@ -50,7 +49,7 @@ class Surroundings:
         """A weight's is that of the forward pass that used it."""
         name, node, step = self.names[row], self.node(row), int(self.rows.a.step[row])
         call = int(self.rows.a.call[row])
-        is_named = node is not None and isinstance(self.lane.a.run, ForeignRun) and name.role != "weight"
+        is_named = self.lane.a.run.is_foreign and name.role != "weight"
         return Place(
             step,
             self.lane.a.rank,
@@ -140,6 +139,6 @@ class Surroundings:
 
     def _is_data(self, row: int) -> bool:
         """Only a call from outside has statistics of its inputs. In another tool's dump, every op has."""
-        if isinstance(self.lane.a.run, ForeignRun):
+        if self.lane.a.run.is_foreign:
             return not (self.rows.role[:row] == OUTPUT).any()
         return self._has_stats(row) or self.names[row].module == ""

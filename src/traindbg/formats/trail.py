@@ -58,8 +58,8 @@ class _Follower:
         self._nodes = nodes
         self._made: dict[NodeKey, Event | None] = {}  # None for a finite result.
         self._values: dict[NodeKey, Tensor] = {}  # Of parameters, before any update.
-        self._non_finite_values: dict[object, tuple[Node, Tensor]] = {}  # Of those, by their looks.
-        self._by_looks: dict[object, Event] = {}
+        self._non_finite_values: dict[object, tuple[Node, Tensor]] = {}  # Of those, by their signatures.
+        self._by_signature: dict[object, Event] = {}
         self._within: dict[NodeKey, Event] = {}  # The latest event inside each module.
         self._latest_suspect: Event | None = None
         self._has_op_run = False
@@ -80,7 +80,7 @@ class _Follower:
         if not self._has_op_run:
             self._values[key_of(call.node)] = tensor
             if has_non_finite(tensor.stats):
-                self._non_finite_values[_looks(tensor)] = call.node, tensor
+                self._non_finite_values[_signature(tensor)] = call.node, tensor
         elif has_non_finite(tensor.stats) and before and before.role == "weight" and not has_non_finite(before.stats):
             self.events.append(event := Event(call, tensor, number))
             event.origin = event
@@ -105,7 +105,7 @@ class _Follower:
             return
         _attribute(event, parents)
         self.events.append(event)
-        self._by_looks |= {_looks(tensor): event for tensor in non_finite}
+        self._by_signature |= {_signature(tensor): event for tensor in non_finite}
         if not only_minus_inf(event.tensor.stats):
             self._latest_suspect = event
         holder = node.parent
@@ -121,7 +121,7 @@ class _Follower:
             if has_non_finite(tensor.stats) and not self._is_own_doing(call, tensor):
                 yield self._maker_of(call, tensor) or self._given(call, number, tensor)
         if node.op is None and result is not None:
-            yield from filter(None, [self._within.get(key_of(node)) or self._by_looks.get(_looks(result))])
+            yield from filter(None, [self._within.get(key_of(node)) or self._by_signature.get(_signature(result))])
         if any(tensor.role != "weight_grad" for tensor in call.inputs):
             return
         for source in node.inputs:
@@ -161,7 +161,7 @@ class _Follower:
             return None
         # The ops in between may be missing from the dump.
         may_be_mask = only_minus_inf(tensor.stats) or _is_constant(tensor.stats)
-        return self._by_looks.get(_looks(tensor)) or (None if may_be_mask else self._latest_suspect)
+        return self._by_signature.get(_signature(tensor)) or (None if may_be_mask else self._latest_suspect)
 
     def _upstream(self, model: str | None, name: str) -> Event | None:
         """The event of that node, or if it was not dumped, of the nearest ones before it that were."""
@@ -182,8 +182,8 @@ class _Follower:
 
     def _given(self, call: Call, number: int, tensor: Tensor) -> Event:
         node = self._nodes.get((call.node.model, tensor.source or ""))
-        if node is None and _looks(tensor) in self._non_finite_values:
-            node = self._non_finite_values[_looks(tensor)][0]
+        if node is None and _signature(tensor) in self._non_finite_values:
+            node = self._non_finite_values[_signature(tensor)][0]
             tensor = replace(tensor, source=node.name)
         event = Event(call, tensor, number, "unknown")
         if node is not None and (node.kind == PARAMETER or node.phase == "input"):
@@ -227,6 +227,6 @@ def _is_constant(stats: Stats) -> bool:
     return stats.size == 1 and not stats.nan > 0
 
 
-def _looks(tensor: Tensor) -> object:
+def _signature(tensor: Tensor) -> object:
     """Equal for a result and for the input that it becomes."""
     return tensor.shape, repr(tensor.stats)
