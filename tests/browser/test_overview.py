@@ -98,6 +98,7 @@ def colour_at(canvas, x, y=0.5):
 
 def test_a_traceback_a_checklist_and_a_leak(page, visit):
     visit("audit")
+    expect(region(page, "Findings")).to_contain_text("More: traindbg explain crash")
     traceback = region(page, "Traceback of KeyError")
     expect(traceback).to_contain_text(f"KeyError: {MARKUP}5 more lines")
     expect(traceback.get_by_text("project/train.py:31 in main")).to_be_visible()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from typing import Any
 
+from traindbg.conditions.all_kinds import explain_command
 from traindbg.conditions.audit_kinds import AUDIT_KINDS
 from traindbg.core.records import Source
 from traindbg.findings.run import Run
@@ -12,7 +13,7 @@ from traindbg.lineage.trials import trial_choices
 from traindbg.report.audit_text import is_audited
 from traindbg.report.checks import checks_of_run
 from traindbg.report.finding_text import whereabouts
-from traindbg.report.run_text import alike_across_ranks as alike_across_ranks
+from traindbg.report.run_text import alike_across_ranks
 from traindbg.store.documents import finding_document, to_document
 from traindbg.store.graph import read_graph
 
@@ -53,7 +54,8 @@ def overview_document(run: Run, rank: int | None = None) -> dict[str, Any]:
         ranks = [finding.rank for finding in group]
         own = next((finding for finding in group if finding.rank == rank), group[0])
         place = whereabouts(own, ranks if run.ranks != [0] else [])
-        findings.append(finding_document(own) | {"id": f"{ranks[0]}:{own.key}", "ranks": ranks, "whereabouts": place})
+        about = {"id": f"{ranks[0]}:{own.key}", "ranks": ranks, "whereabouts": place}
+        findings.append(finding_document(own) | about | {"explain": explain_command(own.kind)})
     return {
         "name": run.path.absolute().name,
         "state": run.state,

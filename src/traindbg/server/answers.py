@@ -31,6 +31,7 @@ class Finding(records.Finding):
     id: str  # The same for each of `ranks`, and while a running job finds more.
     ranks: list[int]  # All that found it. The values are those of `rank`.
     whereabouts: str  # Such as "step 12, forward pass, in head of Net".
+    explain: str | None  # The command that shows its kind's entry in the reference.
 
 
 class TrialOutline(TypedDict):

@@ -345,6 +345,7 @@ export interface Finding {
   id: string;
   ranks: number[];
   whereabouts: string;
+  explain: string | null;
 }
 
 export interface FindingEvent {

@@ -81,6 +81,11 @@ export function FindingCard({ finding, view }: { finding: Finding; view: RunView
               <Prose text={notes.join(" ")} />
             </p>
           )}
+          {finding.explain && (
+            <p class="soft">
+              More: <code>{finding.explain}</code>
+            </p>
+          )}
         </div>
         <dl>
           {dependence && (
