@@ -13,6 +13,7 @@ from traindbg.conditions.diagnoses import data_evidence as data
 from traindbg.conditions.diagnoses import evidence as model
 from traindbg.conditions.diagnoses import state_evidence as state
 from traindbg.conditions.diagnoses.classes import renumber
+from traindbg.conditions.diagnoses.input_rows import EvaluationBatches, TrainedRows
 from traindbg.conditions.diagnoses.registry import DIAGNOSES
 from traindbg.core.records import Source
 
@@ -463,6 +464,30 @@ def test_a_trainers_own_pass_is_named_with_its_setting():
     (finding,) = diagnose(at(20, 4, held("a"), seen))
     assert finding.severity == "info" and inside.function in finding.message and "`lora_dropout`" in finding.advice
     assert diagnose(at(20, 4, held("a"), replace(seen, trainer_source=None)))[0].severity == "warning"
+
+
+@pytest.mark.parametrize("is_evaluated_later", [False, True])
+def test_a_stage_that_scores_in_train_mode_on_every_step_is_no_evaluation_once_it_ends(is_evaluated_later):
+    def evidence(number):
+        is_scored = number < 60 or (is_evaluated_later and number == 300)
+        return {"evidence": [held("a"), *[model.Evaluation("Net", "drop", mode="train")] * is_scored]}
+
+    found = diagnose(job(400, always=evidence), DIAGNOSES["wrong_mode"])
+    assert [finding.step for finding in found] == [300] * is_evaluated_later
+
+
+@pytest.mark.parametrize("is_fixed_set", [False, True])
+def test_draws_from_a_replay_buffer_are_no_fixed_evaluation_set(is_fixed_set):
+    trained, values = TrainedRows(), np.random.default_rng(0).normal(size=(32, 8))
+    for _ in range(2):
+        trained.add(list(range(1000)))
+
+    def evidence(number):
+        first = 0 if is_fixed_set else number
+        drawn = EvaluationBatches([list(range(first, first + 32))], [None], [values], 32)
+        return {"evidence": [model.Evaluation("Net"), trained.compare(drawn, data.EvaluatedRows("Net", ""))]}
+
+    assert len(diagnose(job(20, evidence), DIAGNOSES["eval_overlap"])) == is_fixed_set
 
 
 def test_a_model_that_changes_its_dtype_is_judged_anew():

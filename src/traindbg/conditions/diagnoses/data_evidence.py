@@ -127,7 +127,7 @@ class InputSpread(Evidence):
 
 @dataclass
 class EvaluatedRows(Evidence):
-    """Of `value` rows of one evaluation, `trained` are among those kept of training. `text` is a hash of them all."""
+    """Of `value` rows of one evaluation, `trained` are among those kept of training."""
 
     key = "evaluated_rows"
     trained: int = 0
@@ -147,6 +147,7 @@ class EvaluatedRows(Evidence):
     source: Source | None = None
     seen_before: int = 0  # Of its first samples, those that an earlier evaluation had too.
     changed: int = 0  # Those of them that had other values then.
+    content: int = 0  # A hash of all its rows.
 
 
 @dataclass

@@ -13,7 +13,7 @@ Kind = TypeVar("Kind", bound="Evidence")
 
 @dataclass
 class Evidence:
-    """A fact with a class of its own. The fields that a subclass adds are stored as JSON, in `text`.
+    """A fact with a class of its own. The fields that a subclass adds are stored as JSON, in place of `text`.
 
     Keys and field names are stored data: add to them with a default, and never rename one.
     """

@@ -58,7 +58,7 @@ class TrainedRows:
         # A job that has just begun its second epoch knows all rows, though the ones before were new.
         latest = list(self._latest)
         fact.coverage = max(float(np.mean(latest[-count:] or [False])) for count in (_LATEST_ROWS // 8, _LATEST_ROWS))
-        fact.value, fact.text = len(rows), str(zlib.crc32(repr(sorted(distinct)).encode()))
+        fact.value, fact.content = len(rows), zlib.crc32(repr(sorted(distinct)).encode())
         for batch, indices in zip(evaluation.hashes, evaluation.indices, strict=True):
             hits = [position for position, each in enumerate(batch) if each in known]
             fact.trained += len(hits)

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from traindbg.conditions.diagnoses.data_evidence import EvaluatedRows
 from traindbg.conditions.diagnoses.diagnosis import Diagnosis
-from traindbg.conditions.diagnoses.evidence import Evaluation, OptimizerStarted
+from traindbg.conditions.diagnoses.evidence import Evaluation
 from traindbg.conditions.diagnoses.step import Step
 from traindbg.conditions.kind import Question
 
@@ -27,15 +27,14 @@ class EvalOverlap(Diagnosis):
     kind = "eval_overlap"
     question = Question.TOO_GOOD
     parameters: ClassVar = {"share_ge": 0.05}
-    needs = (EvaluatedRows,)
+    needs = wakes_for = (EvaluatedRows,)
     uses = (Evaluation,)
-    wakes_for = (EvaluatedRows, OptimizerStarted)
     not_applicable = "No model was seen to be both trained and evaluated."
 
     def start(self) -> None:
         self._has_clean_set = False
         self._whole: tuple[int, EvaluatedRows] | None = None  # The training set, scored a second time.
-        self._contents: set[str | None] = set()  # The hashes of evaluations that held trained rows.
+        self._contents: set[int] = set()  # The hashes of evaluations that held trained rows.
         self._inside: tuple[int, EvaluatedRows] | None = None  # A small set that lies wholly within training's.
 
     def observe(self, step: Step) -> None:
@@ -55,10 +54,10 @@ class EvalOverlap(Diagnosis):
 
     def _judge(self, step: int, fact: EvaluatedRows, share: float, *, is_scored: bool) -> None:
         """A job may score its training set on purpose, or predict on all its data, or on a replay buffer."""
-        is_repeat = fact.text in self._contents
+        is_first, is_repeat = not self._contents, fact.content in self._contents
         if len(self._contents) < _MAX_KEPT:
-            self._contents.add(fact.text)
-        if fact.is_training_set and is_scored and is_repeat and fact.is_in_eval_mode:
+            self._contents.add(fact.content)
+        if fact.is_training_set and is_scored and not is_first and fact.is_in_eval_mode:
             self._whole = self._whole or (step, fact)
         if fact.is_training_set or fact.share_of_training > 0.6:
             return

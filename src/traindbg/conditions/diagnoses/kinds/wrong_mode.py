@@ -6,6 +6,8 @@ from traindbg.conditions.diagnoses.diagnosis import Diagnosis
 from traindbg.conditions.diagnoses.evidence import Evaluation, ParameterState, TrainingMode
 from traindbg.conditions.diagnoses.step import Step
 
+_ROUTINE_GAP = 100  # In steps. Scoring that comes this soon after a routine is still part of it.
+
 
 class WrongMode(Diagnosis):
     """Dropout or batch norm is in the wrong one of train and eval mode.
@@ -29,6 +31,7 @@ class WrongMode(Diagnosis):
         self._eval_since: dict[str | None, int] = {}
         self._was_in_train: set[str | None] = set()
         self._scored: dict[str | None, list[tuple[int, Evaluation]]] = {}
+        self._routine_until: dict[str | None, int] = {}
 
     def observe(self, step: Step) -> None:
         if step.has(TrainingMode):
@@ -72,19 +75,25 @@ class WrongMode(Diagnosis):
     def _look_at_evaluations(self, step: Step, *, ended: bool = False) -> None:
         for fact in step.evidence(Evaluation):
             scored = self._scored.setdefault(fact.model, [])
-            if fact.mode == "train" and (not scored or scored[-1][0] != step.number):
+            if fact.mode != "train" or (scored and scored[-1][0] == step.number):
+                continue
+            if step.number < self._routine_until.get(fact.model, 0):
+                self._routine_until[fact.model] = step.number + _ROUTINE_GAP
+            else:
                 scored.append((step.number, fact))
         for model, scored in self._scored.items():
-            if not scored or not any(state.stepped for state in self._states(model)):
+            if not scored:
                 continue
             # What is scored on most steps is a part of training, such as a target or a pseudo-label.
             first, span = scored[0][0], step.number - scored[0][0] + 1
             is_occasional = len(scored) == 1 or 3 * len(scored) <= span
-            if is_occasional and (ended or span >= self.settings["steps"]):
+            is_trained = any(state.stepped for state in self._states(model))
+            if is_occasional and is_trained and (ended or span >= self.settings["steps"]):
                 self._report_evaluation(first, scored[0][1])
                 scored.clear()
-            elif span > 100:
-                del scored[: len(scored) // 2]  # Not all, or the next would look like a first.
+            elif not is_occasional and len(scored) >= self.settings["steps"]:
+                self._routine_until[model] = step.number + _ROUTINE_GAP
+                scored.clear()
 
     def _report_evaluation(self, step: int, seen: Evaluation) -> None:
         place = {"phase": "forward", "model": seen.model, "module": seen.name, "source": seen.source}
