@@ -3,10 +3,12 @@ import operator
 
 import numpy as np
 import pytest
+from diagnoses.rows import job, tensor
 from store.recording import new_writer, record
 
 from traindbg.cli.main import main
-from traindbg.core.records import Fact, Rows, TensorName
+from traindbg.conditions.diagnoses.data_evidence import LossTerms
+from traindbg.core.records import Fact, Rows, Source, TensorName
 
 TENSORS = [
     TensorName("Net", "fc.weight", "fc", "weight"),
@@ -163,3 +165,16 @@ def test_every_rank_is_checked_and_a_damaged_file_is_no_clean_bill(tmp_path, che
     [file] = tmp_path.glob("rank1*/stats-*")
     file.write_bytes(bytes(file.stat().st_size))
     assert "no verdict" in check(tmp_path, "tensor_overflow", as_json=False)
+
+
+def test_a_finding_may_hide_only_the_kinds_that_it_explains(check, tmp_path):
+    def inspected(number):
+        term = LossTerms(value=number + 1.0, cut="item", source=Source("train.py", 3), added_at=5)
+        return {"evidence": [term], "tensors": [tensor("fc", "output", 1.0)]}
+
+    writer = new_writer(tmp_path)
+    for rows in job(8, inspected):
+        writer.add_rows(rows)
+    writer.close("finished")
+    assert "loss_term_unused may be hiding diverged" in check(tmp_path, "diverged", as_json=False)
+    assert check(tmp_path, "wrong_mode")["complete"]

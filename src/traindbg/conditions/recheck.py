@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from traindbg.conditions.diagnoses.registry import DIAGNOSES
 from traindbg.conditions.formulas import Error, OwnConditionError
 from traindbg.conditions.from_dumps import DumpMeasurer
 from traindbg.conditions.hits import hit_documents
@@ -205,10 +206,10 @@ def _add_diagnoses(result: Recheck, findings: list[Finding], asked: Collection[s
     result.diagnosed += [finding for finding in findings if finding.kind in asked]
     silent = [kind for kind in asked if all(finding.kind != kind for finding in findings)]
     # A cause tells of what it explains in its notes.
-    causes = [finding.kind for finding in findings if finding.severity != "info" and finding.notes]
-    if silent and causes:
-        result.caveats.append(f"A cause hides its consequences, so {either(causes)} may be hiding {either(silent)}.")
-        result.is_complete = False
+    for cause in dict.fromkeys(finding.kind for finding in findings if finding.severity != "info" and finding.notes):
+        if hidden := [kind for kind in silent if kind in DIAGNOSES[cause].explains]:
+            result.caveats.append(f"A cause hides its consequences, so {cause} may be hiding {either(hidden)}.")
+            result.is_complete = False
 
 
 def _outcome_documents(outcome: Outcome, tensors: Tensors) -> Iterator[dict[str, Any]]:
