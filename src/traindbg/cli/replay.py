@@ -58,7 +58,7 @@ def _chosen_fault(run: Run, *, step: int | None, rank: int | None) -> Finding:
     return chosen[0]
 
 
-def _retry(run: Run, finding: Finding, *, float64: bool = False, script: Path | None = None) -> Retrial:
+def _retry(run: Run, finding: Finding, *, float64: bool, script: Path | None) -> Retrial:
     if "op" in finding.saved:
         require_torch("Replaying an op")
         from traindbg.adapters.torch.replay.saved.saved_op import retry_saved_op

@@ -21,7 +21,7 @@ OnHits = Callable[[Watch, Hits, Tensors], object]
 
 
 @dataclass
-class _Duty:
+class _ActiveWatch:
     judge: Judge
     tally: Tally
     since: int
@@ -43,7 +43,7 @@ class Watcher:
         self._announces_hits = announces_hits
         self._tensors, self._activations = Tensors(), Activations()
         self._blocks = LiveBlocks(self._tensors)
-        self._duties: list[_Duty] = []  # Replaced, and never changed in place.
+        self._active: list[_ActiveWatch] = []  # Replaced, and never changed in place.
         self._step = 0  # The latest that was fed.
         self._doubts: dict[str, Finding] = {}
         self._doubted_with: tuple[int, list[Watch]] | None = None  # How many tensors were known, and the watches.
@@ -54,35 +54,35 @@ class Watcher:
         """`facts` are those about modules that were recorded before."""
         self._activations.learn(facts)
         tensors = self._tensors
-        added = [_Duty(Judge(each, tensors, self._activations), Tally(each, tensors), since) for each in watches]
-        self._duties = [duty for duty in self._duties if duty.until > self._step] + added
+        added = [_ActiveWatch(Judge(each, tensors, self._activations), Tally(each, tensors), since) for each in watches]
+        self._active = [active for active in self._active if active.until > self._step] + added
         if added:
             self._incidents.set_check(Check("watchpoint", "not_run", "A watch was set, and has judged no tensor."))
 
     def remove(self, watches: Collection[Watch], until: int) -> None:
         """Their findings stay."""
-        for duty in self._duties:
-            if duty.judge.watch in watches:
-                duty.until = until
+        for active in self._active:
+            if active.judge.watch in watches:
+                active.until = until
 
     def feed(self, rows: list[Rows]) -> None:
         first, self._step = rows[0].step, rows[-1].step
-        duties = [duty for duty in self._duties if duty.until > first]
-        if not duties:
+        in_force = [active for active in self._active if active.until > first]
+        if not in_force:
             return
         for each in rows:
             if each.facts:
                 self._activations.learn(each.facts)
         block = self._blocks.block(rows)
-        for duty in duties:
-            judge, tally = duty.judge, duty.tally
-            covers_all = duty.since <= first and self._step < duty.until
-            if not (own := rows if covers_all else [each for each in rows if duty.since <= each.step < duty.until]):
+        for active in in_force:
+            judge, tally = active.judge, active.tally
+            covers_all = active.since <= first and self._step < active.until
+            if not (own := rows if covers_all else [each for each in rows if active.since <= each.step < active.until]):
                 continue
             try:
                 hits, coverage = judge.judge(block if covers_all else self._blocks.block(own))
             except OwnConditionError as error:
-                duty.until = 0
+                active.until = 0
                 self._incidents.add_gap(Gap.turned_off(f"the watch `{judge.watch.name}`", rows[0].step, str(error)))
                 continue
             is_news = hits is not None and tally.finding is None
@@ -103,16 +103,18 @@ class Watcher:
 
     def restart(self) -> None:
         self._doubted_with, self._step = None, 0
-        for duty in self._duties:
-            tally, duty.since, duty.until = duty.tally, 0, duty.until if duty.until == math.inf else 0
+        for active in self._active:
+            tally, active.since, active.until = active.tally, 0, active.until if active.until == math.inf else 0
             tally.fold_into_step_zero()
             if (finding := tally.finding) is not None:
                 self._incidents.record(finding)
 
     def finish(self) -> None:
-        from_the_start = [duty.judge.watch for duty in self._duties if not duty.since and duty.until == math.inf]
+        from_the_start = [
+            active.judge.watch for active in self._active if not active.since and active.until == math.inf
+        ]
         self._tell_of_unmatched("warning", list(dict.fromkeys(from_the_start + self._tried(2))))
-        for tally in (duty.tally for duty in self._duties):
+        for tally in (active.tally for active in self._active):
             name = tally.watch.name
             for reason, step, sentence in tally.unjudged_sentences():
                 if reason == Error.NO_VALUE:
@@ -126,7 +128,7 @@ class Watcher:
     def _tried(self, steps: int) -> list[Watch]:
         """The watches that are in force, and have been for that long."""
         return [
-            each.judge.watch for each in self._duties if each.until == math.inf and self._step >= each.since + steps
+            each.judge.watch for each in self._active if each.until == math.inf and self._step >= each.since + steps
         ]
 
     def _tell_of_unmatched(self, severity: Severity, watches: list[Watch]) -> None:

@@ -16,6 +16,6 @@ def subclasses_in(package: ModuleType, base: Base) -> list[Base]:
     from pkgutil import iter_modules
 
     modules = [import_module(f"{package.__name__}.{each.name}") for each in iter_modules(package.__path__)]
-    own = ((module, name, value) for module in modules for name, value in vars(module).items() if name[0] != "_")
-    classes = [value for module, _, value in own if isinstance(value, type) and value.__module__ == module.__name__]
+    own = ((module, value) for module in modules for name, value in vars(module).items() if name[0] != "_")
+    classes = [value for module, value in own if isinstance(value, type) and value.__module__ == module.__name__]
     return [each for each in classes if base in each.__mro__[1:]]  # type: ignore[misc]

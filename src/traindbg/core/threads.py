@@ -38,21 +38,19 @@ class HiddenThread:
     def __init__(self, target: Callable[[], object]) -> None:
         self._target = target
         self._ended = threading.Event()
-        self._is_started = False
         self.ident: int | None = None
 
     def start(self) -> "HiddenThread":
         """Raises `RuntimeError` if Python is exiting, or the system has no room for a thread."""
         self.ident = _thread.start_new_thread(self._run, ())
-        self._is_started = True
         return self
 
     def is_alive(self) -> bool:
-        return self._is_started and not self._ended.is_set()
+        return self.ident is not None and not self._ended.is_set()
 
     def join(self, seconds: float | None = None) -> None:
         """Returns at once on the thread itself."""
-        if self._is_started and self.ident != threading.get_ident():
+        if self.ident not in (None, threading.get_ident()):
             self._ended.wait(seconds)
 
     def _run(self) -> None:

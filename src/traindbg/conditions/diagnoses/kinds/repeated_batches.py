@@ -23,7 +23,7 @@ class RepeatedBatches(Diagnosis):
     workers deliver the same batches. Or ranks of one DDP or FSDP2 group have the same model inputs in the 8 recorded
     steps after the first; if their outputs differ, as under sequence parallelism or unlike dropout, that is a remark.
 
-    Can miss: A rut that begins and ends between two looks, which take the first 128 of every 4,096 steps. Data with no
+    Can miss: Repeats that begin and end between two looks, which take the first 128 of every 4,096 steps. Data with no
     loader or table behind it.
     """
 
@@ -48,11 +48,11 @@ class RepeatedBatches(Diagnosis):
         self.has_evidence(step)
         for name, seen in self._seen.items():
             if batches := [fact for fact in step.evidence(TrainedBatch) if fact.name == name]:
-                self._look_for_a_rut(step.number, seen, batches)
+                self._look_for_repeats(step.number, seen, batches)
                 if name == "values":
                     self._look_for_twin_workers(step.number, batches)
 
-    def _look_for_a_rut(self, step: int, seen: _Batches, batches: list[TrainedBatch]) -> None:
+    def _look_for_repeats(self, step: int, seen: _Batches, batches: list[TrainedBatch]) -> None:
         known = len(seen.sizes)
         for fact in batches:
             seen.sizes[fact.value] = fact.size
