@@ -11,7 +11,8 @@ from traindbg.runtime.job import WatchedJob
 from traindbg.runtime.ranks import SAMPLING_KEY, TICK_SECONDS
 
 BUDGET = "the budget"
-START_SECONDS = 0.5  # On top of the budget, so that a short job gets the inspections that its diagnoses need.
+# So that a short job gets the inspections that its diagnoses need, its first seconds may take this much more.
+START_SECONDS, START_ALLOWANCE = 3.0, 0.5
 LONGEST_PERIOD = 4096
 DENSE_STEPS = 8  # After anything unusual.
 _DENSE_SHARE = 0.1  # Of the budget, the most that those take.
@@ -33,7 +34,7 @@ class Budget:
         self._change: tuple[int, Sampling] | None = None  # With the step from which it holds.
         self._posted: tuple[int, Sampling] | None = None
         self._since = 0, 0.0, 0.0  # A step, and the wall and processor time then.
-        self._step_seconds = self._earned = 0.0
+        self._step_seconds = self._seconds = 0.0
         job.events.budget_changed.subscribe(BUDGET, self._set)
         job.guard.turned_off.subscribe("the end of the budget", self._give_up)
         self._set(job.options.budget)
@@ -76,7 +77,7 @@ class Budget:
         if not since:
             return
         seconds = min(wall - wall_before, processor - processor_before)  # Time spent idle pays for nothing.
-        self._earned += self._share * seconds
+        self._seconds += seconds
         self._step_seconds += (seconds / (step - since) - self._step_seconds) * (0.3 if self._step_seconds else 1)
         checked, inspected = meter.seconds("checked"), meter.seconds("inspected")
         if inspected is None or (checked is None and not self._clock.ignores_sampling):
@@ -86,8 +87,8 @@ class Budget:
         allowed, gap, period = (1 - _DENSE_SHARE) * self._share * self._step_seconds / _UNTIMED, inspection_gap(step), 1
         while period < LONGEST_PERIOD and rows / period + probes / max(period, gap) > allowed:
             period *= 2
-        is_starting = period > gap and _UNTIMED * meter.statistics_so_far() < START_SECONDS + self._earned
-        self._decide(self._planned._replace(period=0 if is_starting else period))
+        is_starting = self._seconds < START_SECONDS and _UNTIMED * meter.statistics_so_far() < START_ALLOWANCE
+        self._decide(self._planned._replace(period=0 if is_starting and period > gap else period))
 
     def _first_step(self) -> int:
         """The first for which a decision can hold."""

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
-from traindbg.core.records import Role, RowLabel, Rows, Stats, TensorName
+from traindbg.core.records import RMS, Role, RowLabel, Rows, Stats, TensorName
 
 if TYPE_CHECKING:
     import numpy as np
@@ -36,6 +36,11 @@ class Row:
     def stats(self) -> Stats:
         """Of its last call."""
         return Stats._make(self._values[self._numbers[-1]].tolist())
+
+    @property
+    def rms(self) -> float:
+        """That of `stats`, which costs several times as much."""
+        return self._values.item(self._numbers[-1], RMS)
 
     @property
     def calls(self) -> list[Stats]:

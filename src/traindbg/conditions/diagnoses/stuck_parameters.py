@@ -40,19 +40,20 @@ class StuckParameters(Diagnosis):
 
     def observe(self, step: Step) -> None:
         self._latest = step
-        if self.history.parameters and step.rows("weight"):
+        weights = step.rows("weight")
+        if self.history.parameters and weights:
             self.has_evidence(step)
-        for key, row in step.rows("weight").items():
+        for key in weights:
             state = self.history.parameters.get(key) or _UNKNOWN
             circumstances = state.dtype, state.stepped, state.stopped_at
             if self._cleared.get(key) == circumstances:
                 continue
             known = self._suspects.get(key)
-            if known is not None and known.row.stats != row.stats:
+            if known is not None and known.row.stats != weights[key].stats:
                 self._cleared[key] = circumstances
                 del self._suspects[key]
             elif self.is_suspect(step, key, state):
-                self._suspects.setdefault(key, _Stillness(step.number, row)).until = step.number
+                self._suspects.setdefault(key, _Stillness(step.number, weights[key])).until = step.number
             else:
                 self._suspects.pop(key, None)
         keys = self._still_for(self.settings["steps"])

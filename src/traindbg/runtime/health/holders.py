@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -27,6 +27,7 @@ _MOST_KEYS = 256
 _MOST_ITEMS_COMPARED = 50_000
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 _CONTAINERS = (list, tuple, deque, set, dict)
+_MAY_BE_EMPTY = frozenset({*_CONTAINERS, OrderedDict})  # Each module has a dozen of the last, for its hooks.
 
 Path = tuple[str, ...]  # A scope, a variable, and then steps such as ".total" and "[0]".
 
@@ -91,8 +92,7 @@ class Search:
         return self
 
     def _add_named(self, value: Any, path: Path, parent: Holder | None, owner: str, depth: int) -> None:
-        kind = type(value)
-        if kind in _PLAIN or (kind in _CONTAINERS and not value) or path in self.holders:
+        if _holds_nothing(value) or path in self.holders:
             return
         if (known := self._seen.get(id(value))) is not None:
             known[1].aliases += [path[-1]] * (len(known[1].aliases) < 8 and known[1].path != path)
@@ -199,7 +199,11 @@ def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
 
 def _named(attributes: dict[Any, Any]) -> list[tuple[str, Any]]:
     pairs = list(islice(dict.items(attributes), _MOST_KEYS))
-    return [(f".{name}", value) for name, value in pairs if type(name) is str and type(value) not in _PLAIN]
+    return [(f".{name}", value) for name, value in pairs if type(name) is str and not _holds_nothing(value)]
+
+
+def _holds_nothing(value: Any) -> bool:
+    return (kind := type(value)) in _PLAIN or (kind in _MAY_BE_EMPTY and not value)
 
 
 def _is_ours(kind: type) -> bool:

@@ -6,22 +6,13 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from traindbg.conditions.diagnoses.data_evidence import BatchTargets
-from traindbg.conditions.diagnoses.evidence import InputSize, SilentUnits, TrainingMode
-from traindbg.runtime.frames import Place, Site, is_users, source_of
-from traindbg.runtime.models import Model, ModuleInfo, Weight
+from traindbg.conditions.diagnoses.evidence import InputSize, TrainingMode
+from traindbg.runtime.frames import Place, Site, source_of
+from traindbg.runtime.models import ModuleInfo
 
 TANH_LIMIT, SIGMOID_LIMIT = 0.99, 0.495  # From the middle of its range, half a percent of that from a limit.
 ROUNDING = 1e-4  # Rows that are computed alike may still be rounded differently.
-_WORTH_RECORDING = 0.5  # The share of silent units from which a fact is written.
 Kind = TypeVar("Kind", bound=TrainingMode)
-
-
-def silent_units(member: ModuleInfo, peaks: Any) -> SilentUnits | None:
-    """`peaks` is each unit's highest value."""
-    silent = peaks <= 0
-    if np.count_nonzero(silent) < _WORTH_RECORDING * len(silent):
-        return None
-    return SilentUnits(member.model.name, member.path, len(silent), np.packbits(silent).tobytes().hex())
 
 
 def input_size(member: ModuleInfo, site: Site | None, values: Any) -> InputSize | None:
@@ -75,16 +66,3 @@ class Mode(NamedTuple):
         flags, norms = {is_training, *(flag for _, flag, _ in layers)}, [is_norm for _, _, is_norm in layers]
         mode = "none" if not layers else "mixed" if len(flags) > 1 else "train" if is_training else "eval"
         return Mode(model, layers[0][0] if layers else None, mode, not all(norms), any(norms))
-
-
-def classes_by_path(model: Model, framework: str) -> dict[str, type]:
-    """Of the modules that are not the framework's."""
-    classes = ((member.path, type(member.module())) for member in model.members.values())
-    return {path: kind for path, kind in classes if not kind.__module__.startswith(f"{framework}.")}
-
-
-def is_librarys(classes: dict[str, type], weight: Weight) -> bool:
-    """Whether the code that decides to call it is a library's: the nearest of `classes` around it."""
-    parts = (weight.name.module or "").split(".")
-    kinds = [classes[path] for end in range(len(parts) + 1) if (path := ".".join(parts[:end])) in classes]
-    return bool(kinds) and not is_users(kinds[-1])

@@ -11,7 +11,8 @@ from traindbg.adapters.mindspore.probes.probe import Probe, floats_of
 from traindbg.conditions.diagnoses.evidence import InputSize, Saturation, SilentUnits, TrainingMode
 from traindbg.runtime.frames import Site
 from traindbg.runtime.models import Model, ModuleInfo, weights_of
-from traindbg.runtime.probes.facts import SIGMOID_LIMIT, TANH_LIMIT, Mode, input_size, silent_units
+from traindbg.runtime.probes.facts import SIGMOID_LIMIT, TANH_LIMIT, Mode, input_size
+from traindbg.runtime.probes.silence import LiveLayers, silent_units
 
 _UNITS_LAST = ("Linear", "LayerNorm")
 _UNITS_SECOND = ("Conv", "BatchNorm", "GroupNorm")
@@ -34,14 +35,16 @@ class Units(Probe):
 
     def start(self) -> None:
         self._seen: set[ModuleInfo] = set()
+        self._live = LiveLayers(self)
         self.on_inspected(self.events.module_returned, self._returned)
 
     def begin_inspection(self) -> None:
         self._seen.clear()
+        self._live.refresh()
 
     def _returned(self, member: ModuleInfo, args: object, kwargs: object, output: Any) -> None:
         kind = member.kind
-        is_layer = kind.startswith((*_UNITS_LAST, *_UNITS_SECOND))
+        is_layer = kind.startswith((*_UNITS_LAST, *_UNITS_SECOND)) and member not in self._live
         if not (is_layer or kind in ("Tanh", "Sigmoid")) or member in self._seen or not internals.records_graph():
             return
         if (values := floats_of(output)) is None or values.ndim < 2:

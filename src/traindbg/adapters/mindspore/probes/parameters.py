@@ -15,12 +15,12 @@ from traindbg.adapters.mindspore.rates import groups_of
 from traindbg.conditions.diagnoses.diagnosis import MAX_NAMED_PARAMETERS
 from traindbg.conditions.diagnoses.evidence import IdenticalUnits, ParameterState, Unregistered
 from traindbg.conditions.diagnoses.state_evidence import LoadedWeights, Schedule
-from traindbg.core.records import TensorName, dtype_name
-from traindbg.runtime.clock import rate_name
+from traindbg.core.records import TensorName
 from traindbg.runtime.frames import Place, source_of
 from traindbg.runtime.framework import Tensor
 from traindbg.runtime.models import Named, weights_of
-from traindbg.runtime.probes.facts import ROUNDING, classes_by_path, is_librarys
+from traindbg.runtime.probes.facts import ROUNDING
+from traindbg.runtime.probes.parameters import ParameterChanges
 
 _MAX_LOADS = 16
 
@@ -35,7 +35,7 @@ class ParameterStates(Probe):
     gives = (ParameterState, Unregistered)
 
     def start(self) -> None:
-        self._recorded: dict[TensorName, ParameterState] = {}
+        self._changes = ParameterChanges(self.job, "mindspore", _parameters_by_group)
         self._reached: set[int] = set()  # The `id`s of parameters.
         self._is_hidden = False
         self.on_inspected(self.cell_events.backward_begins, self._follow_graph)
@@ -56,30 +56,14 @@ class ParameterStates(Probe):
         self._is_hidden |= this.ran_compiled_code
 
     def _record_changes(self, _: object) -> None:
-        rates, stepped = dict[int, str](), set[int]()
-        for optimizer, suffix in self.job.clock.optimizers_with_suffixes():
-            for number, group in enumerate(groups_of(optimizer)):
-                rates |= dict.fromkeys(map(id, group.parameters), rate_name(suffix or "", number))
-                stepped.update(map(id, group.parameters) if suffix is not None else ())
-        for model in self.job.models:
-            root, named = model.root(), weights_of(model)
-            is_known = all(weight.name in self._recorded for weight, _ in named)
-            classes = {} if is_known else classes_by_path(model, "mindspore")
-            for weight, tensor in named:
-                known, is_held = self._recorded.get(weight.name), tensor.requires_grad and id(tensor) in rates
-                state = ParameterState(
-                    model.name,
-                    weight.name.name,
-                    rate=rates[id(tensor)] if is_held else None,
-                    stepped=is_held and id(tensor) in stepped,
-                    gradient=tensor.requires_grad and (id(tensor) in self._reached or (self._is_hidden and is_held)),
-                    eval=root is not None and not root.training,
-                    dtype=dtype_name(tensor.dtype),
-                    library=known.library if known else is_librarys(classes, weight),
-                )
-                if state != known:
-                    self._recorded[weight.name] = state
-                    self.record(state)
+        self.record(*self._changes.since_last(self._has_gradient))
+
+    def _has_gradient(self, tensor: Tensor, is_held: bool) -> bool:
+        return id(tensor) in self._reached or (self._is_hidden and is_held)
+
+
+def _parameters_by_group(optimizer: Cell) -> list[list[Tensor]]:
+    return [group.parameters for group in groups_of(optimizer)]
 
 
 class EqualRows(Probe):

@@ -55,29 +55,30 @@ class BadInitialization(Diagnosis):
             )
 
     def _look_for_large_weights(self, step: Step) -> None:
-        fresh = {key: row for key, row in step.rows("weight").items() if key not in self._seen}
+        weights = step.rows("weight")
+        fresh = {key: weights[key] for key in weights if key not in self._seen}
         self._seen.update(fresh)
         outputs, gains = step.rows("output"), {}
         for key, row in fresh.items():
             output = outputs.get((key[0], f"{row.tensor.module}:output"))
             layer = self.history.classes.get((key[0], row.tensor.module or ""), "")
             if len(row.shape) > 1 and layer.startswith(("Linear", "Conv")) and output and self.history.is_trained(key):
-                gain = row.stats.rms * math.sqrt(math.prod(row.shape[1:]))
-                if gain > self.settings["gain_gt"] and output.stats.rms > _LARGE_OUTPUT and _is_freshly_drawn(row):
+                gain = row.rms * math.sqrt(math.prod(row.shape[1:]))
+                if gain > self.settings["gain_gt"] and output.rms > _LARGE_OUTPUT and _is_freshly_drawn(row):
                     gains[key] = gain
         if not gains:
             return
         key = max(gains, key=gains.__getitem__)
         # Where normalisation keeps the last layer's output small, large weights do no harm.
         last = [row for row in outputs.values() if row.tensor.model == key[0] and len(row.shape) > 1]
-        if not any(row.stats.rms > _LARGE_OUTPUT for row in last[-3:]):
+        if not any(row.rms > _LARGE_OUTPUT for row in last[-3:]):
             return
         names, row = [name for _, name in gains], fresh[key]
         self.report(
             step.number,
             f"{some(names)} {verb(names, 'starts', 'start')} far too large: "
             f"{key[1]} multiplies its input by {gains[key]:.0f}.",
-            f"Keep torch's default, or draw with a standard deviation near {row.stats.rms / gains[key]:.2g}, "
+            f"Keep torch's default, or draw with a standard deviation near {row.rms / gains[key]:.2g}, "
             "one over the root of the number of inputs.",
             model=key[0],
             module=row.tensor.module,

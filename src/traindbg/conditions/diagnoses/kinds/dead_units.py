@@ -40,7 +40,7 @@ class DeadUnits(Diagnosis):
         least, gradients = self.settings["share_ge"], step.rows("output_grad")
         earlier, self._silences = self._silences, {}
         shares = {}
-        flowing = [row.tensor for row in gradients.values() if row.stats.rms > 0]
+        flowing = [row.tensor for row in gradients.values() if row.rms > 0]
         if any(self.history.classes.get((each.model, each.module or ""), "").startswith(_LAYERS) for each in flowing):
             self.has_evidence(step)
         reached = {each.model for each in flowing}

@@ -72,7 +72,7 @@ class Exploding(Diagnosis):
                 self._report(step, "The loss went", explosion)
         for key, row in step.rows("output").items() if step.is_inspected else ():
             growth = self._outputs.get(key) or self._outputs.setdefault(key, self._output_growth())
-            explosion = growth.add(step.number, row.stats.rms) if math.isfinite(row.stats.rms) else None
+            explosion = growth.add(step.number, row.rms) if math.isfinite(row.rms) else None
             if explosion and self._does_harm(explosion):
                 self._report(step, f"The size of {row.tensor.shown} grew", explosion, row.tensor)
 
@@ -98,9 +98,7 @@ class Exploding(Diagnosis):
     def _may_be_the_targets(self, step: Step, explosion: Explosion) -> bool:
         """A loss also soars when rewards begin to come. Then the model's own values stay ordinary."""
         curve, latest = self.history.curve, self._latest_with_rows(step)
-        outputs = [
-            size for row in latest.rows("output").values() if len(row.shape) > 0 and (size := row.stats.rms) >= 0
-        ]
+        outputs = [size for row in latest.rows("output").values() if len(row.shape) > 0 and (size := row.rms) >= 0]
         if not outputs or max(outputs) >= _LARGE_OUTPUT or self._steepening(explosion) >= _LEAST_STEEPENING**5:
             return False
         usual = max(curve.descent, 10 * curve.best.noise) if curve.best else 0.0
@@ -116,8 +114,8 @@ class Exploding(Diagnosis):
     def _report(self, step: Step, subject: str, explosion: Explosion, tensor: TensorName | None = None) -> None:
         self._again_at = step.number + 1  # From its new level, so that it can be seen to explode once more.
         rows = self._latest_with_rows(step).rows("weight_grad")
-        gradients = {name: row for (_, name), row in rows.items() if row.stats.rms > 0}
-        steepest = sorted(gradients, key=lambda name: -gradients[name].stats.rms * gradients[name].stats.size ** 0.5)
+        gradients = {name: row for (_, name), row in rows.items() if row.rms > 0}
+        steepest = sorted(gradients, key=lambda name: -gradients[name].rms * gradients[name].stats.size ** 0.5)
         tensor = tensor or (gradients[steepest[0]].tensor if steepest else None)
         self.report(
             explosion.onset,

@@ -80,9 +80,9 @@ class NoGradient(StuckParameters):
 
     def is_suspect(self, step: Step, key: Key, state: ParameterState) -> bool:
         gradient = step.rows("weight_grad").get(key)
-        if gradient is not None and not (state.gradient or gradient.stats.rms != 0):
+        if gradient is not None and not (state.gradient or gradient.rms != 0):
             gradient = None  # MindSpore gives zeros where the loss does not reach.
-        if gradient is not None and (gradient.stats.rms != 0 or len(gradient.shape) < 2):
+        if gradient is not None and (gradient.rms != 0 or len(gradient.shape) < 2):
             self._had_gradient.add(key)
             # A bias may have an exact zero by symmetry, so only its absence counts.
             return False
@@ -136,5 +136,5 @@ class NoGradient(StuckParameters):
 def _cut_off(step: Step) -> set[tuple[str | None, str | None]]:
     """The modules that ran before the first that got a gradient."""
     order = [(row.tensor.model, row.tensor.module) for row in step.rows("output").values()]
-    learning = {(row.tensor.model, row.tensor.module) for row in step.rows("weight_grad").values() if row.stats.rms}
+    learning = {(row.tensor.model, row.tensor.module) for row in step.rows("weight_grad").values() if row.rms}
     return set(order[: next((number for number, module in enumerate(order) if module in learning), 0)])

@@ -37,9 +37,9 @@ class VanishingGradient(Diagnosis):
 
     def observe(self, step: Step) -> None:
         weights, limit = step.rows("weight"), self.settings["ratio_lt"]
-        self._began_at_zero |= {key for key, row in weights.items() if len(row.shape) > 1 and row.stats.rms == 0}
+        self._began_at_zero |= {key for key, row in weights.items() if len(row.shape) > 1 and row.rms == 0}
         # Whatever lies before a layer that starts at zero gets its gradient only as that layer grows.
-        waiting = {key[0] for key in self._began_at_zero if key in weights and weights[key].stats.rms < 1e-3}
+        waiting = {key[0] for key in self._began_at_zero if key in weights and weights[key].rms < 1e-3}
         for model, layers in _layers_in_order(step).items():
             if len(layers) > 1:
                 self.has_evidence(step)
@@ -54,7 +54,7 @@ class VanishingGradient(Diagnosis):
                 continue
             since, first_ratio = self._since.setdefault(model, (step.number, min(ratios)))
             if step.number - since >= self.settings["steps"] and min(ratios) < 30 * first_ratio:
-                name, row = min(starved, key=lambda layer: layer[1].stats.rms or math.inf)
+                name, row = min(starved, key=lambda layer: layer[1].rms or math.inf)
                 self.report(
                     since,
                     f"The gradient of {name} is {min(ratios):.0e} of the model's largest, "
@@ -81,9 +81,7 @@ class VanishingGradient(Diagnosis):
         before, after = (steps[at].rows("weight") if steps else {} for at in (0, -1))
         pairs = [(before.get((model, name)), after.get((model, name))) for name, _ in starved]
         have_moved = all(
-            old
-            and new
-            and abs(new.stats.max - old.stats.max) + abs(new.stats.min - old.stats.min) > 1e-3 * old.stats.rms
+            old and new and abs(new.stats.max - old.stats.max) + abs(new.stats.min - old.stats.min) > 1e-3 * old.rms
             for old, new in pairs
         )
         unexplained = self.history.unexplained
@@ -93,9 +91,9 @@ class VanishingGradient(Diagnosis):
 
 def _starved(layers: Layers) -> tuple[Layers, list[float]]:
     """The first layers, as far as their gradients are small, and those that are not zero over the largest."""
-    largest = max(row.stats.rms for _, row in layers)
-    starved = list(takewhile(lambda layer: layer[1].stats.rms < _SMALL_GRADIENT * largest, layers))
-    return starved, [row.stats.rms / largest for _, row in starved if row.stats.rms > 0]
+    largest = max(row.rms for _, row in layers)
+    starved = list(takewhile(lambda layer: layer[1].rms < _SMALL_GRADIENT * largest, layers))
+    return starved, [row.rms / largest for _, row in starved if row.rms > 0]
 
 
 def _layers_in_order(step: Step) -> dict[str | None, Layers]:
@@ -105,6 +103,6 @@ def _layers_in_order(step: Step) -> dict[str | None, Layers]:
     layers: dict[str | None, Layers] = {}
     for model, name in sorted(gradients, key=lambda key: order.get((key[0], gradients[key].tensor.module), len(order))):
         row = gradients[model, name]
-        if len(row.shape) > 1 and math.isfinite(row.stats.rms):
+        if len(row.shape) > 1 and math.isfinite(row.rms):
             layers.setdefault(model, []).append((name, row))
     return layers

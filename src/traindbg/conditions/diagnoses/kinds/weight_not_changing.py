@@ -44,7 +44,7 @@ class WeightNotChanging(StuckParameters):
             return
         self._largest: dict[str | None, float] = {}
         for (model, _), row in step.rows("weight_grad").items():
-            self._largest[model] = max(self._largest.get(model, 0.0), row.stats.rms)
+            self._largest[model] = max(self._largest.get(model, 0.0), row.rms)
         super().observe(step)
 
     def _look_for_rounding(self, step: Step, fact: RoundedUpdate) -> None:
@@ -69,7 +69,7 @@ class WeightNotChanging(StuckParameters):
 
     def is_suspect(self, step: Step, key: Key, state: ParameterState) -> bool:
         gradient = step.rows("weight_grad").get(key)
-        if gradient is None or not gradient.stats.rms > _NEGLIGIBLE_GRADIENT * self._largest[key[0]]:
+        if gradient is None or not gradient.rms > _NEGLIGIBLE_GRADIENT * self._largest[key[0]]:
             return False
         return bool(state.stepped) and not step.is_skipped
 
@@ -88,7 +88,7 @@ class WeightNotChanging(StuckParameters):
         dtype, row = self.history.parameters[keys[0]].dtype, self._suspects[keys[0]].row
         if dtype in ("bfloat16", "float16") and rate:
             advice = (
-                f"An update at rate {rate:.2g} is rounded away in a {dtype} weight of about {row.stats.rms:.2g}. "
+                f"An update at rate {rate:.2g} is rounded away in a {dtype} weight of about {row.rms:.2g}. "
                 "Keep weights in float32, and use autocast."
             )
         else:

@@ -12,7 +12,8 @@ from traindbg.adapters.torch import internals
 from traindbg.adapters.torch.probes.probe import Interpret, Probe, is_plain, trained_output
 from traindbg.conditions.diagnoses.evidence import InputSize, Saturation, SilentUnits
 from traindbg.runtime.models import Model, ModuleInfo
-from traindbg.runtime.probes.facts import SIGMOID_LIMIT, TANH_LIMIT, input_size, silent_units
+from traindbg.runtime.probes.facts import SIGMOID_LIMIT, TANH_LIMIT, input_size
+from traindbg.runtime.probes.silence import LiveLayers, silent_units
 
 # Each function's slope where it is half a percent of its range from a limit.
 _FLAT_SLOPE = {"tanh": 0.02, "sigmoid": 0.005}
@@ -52,6 +53,18 @@ class Silence(_LayerProbe):
     """Finds the units that are never above 0 in a batch."""
 
     gives, classes = (SilentUnits,), (*_UNITS_LAST, *_UNITS_SECOND)
+
+    def start(self) -> None:
+        super().start()
+        self._live = LiveLayers(self)
+
+    def begin_inspection(self) -> None:
+        super().begin_inspection()
+        self._live.refresh()
+
+    def _returned(self, member: ModuleInfo, args: object, kwargs: object, output: Any) -> None:
+        if member not in self._live:
+            super()._returned(member, args, kwargs, output)
 
     def look(self, member: ModuleInfo, module: Any, output: Tensor) -> None:
         if (dims := output.dim()) > 1:

@@ -1,7 +1,6 @@
 """Looks at who holds each parameter, and whether a layer's units differ."""
 
 import weakref
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -13,11 +12,11 @@ from traindbg.adapters.torch import internals
 from traindbg.adapters.torch.job import Update
 from traindbg.adapters.torch.probes.probe import Probe
 from traindbg.conditions.diagnoses.evidence import IdenticalUnits, ParameterState, Unregistered
-from traindbg.core.records import TensorName, dtype_name
-from traindbg.runtime.clock import rate_name
+from traindbg.core.records import TensorName
 from traindbg.runtime.frames import source_of
-from traindbg.runtime.models import ModuleInfo, Named, weights_of
-from traindbg.runtime.probes.facts import ROUNDING, classes_by_path, is_librarys
+from traindbg.runtime.models import ModuleInfo, Named
+from traindbg.runtime.probes.facts import ROUNDING
+from traindbg.runtime.probes.parameters import ParameterChanges
 
 
 class ParameterStates(Probe):
@@ -26,11 +25,10 @@ class ParameterStates(Probe):
     gives = (ParameterState, Unregistered)
 
     def start(self) -> None:
-        self._recorded: dict[TensorName, ParameterState] = {}
+        self._changes = ParameterChanges(self.job, "torch", _groups_of)
         self.on_inspected(self.events.gradients_ready, self._record_changes)
         self.on(self.events.module_found, self._record_holder)
         self._updated: weakref.WeakKeyDictionary[Optimizer, list[TensorName]] = weakref.WeakKeyDictionary()
-        self._stopped: dict[TensorName, int] = {}
         self.on(self.torch_events.update_applied, self._note_stops)
 
     def _note_stops(self, update: Update) -> None:
@@ -38,9 +36,9 @@ class ParameterStates(Probe):
         before = self._updated.get(update.optimizer, [])
         if len(before) != len(update.updated):
             now = self._updated[update.optimizer] = [weight.name for weight, _ in update.updated]
-            self._stopped |= dict.fromkeys(before, self.job.clock.step)
+            self._changes.stopped |= dict.fromkeys(before, self.job.clock.step)
             for name in now:
-                self._stopped.pop(name, None)
+                self._changes.stopped.pop(name, None)
 
     def _record_holder(self, member: ModuleInfo) -> None:
         if not member.path and (holder := self.job.models.holders.get(member.model)) is not None:
@@ -50,38 +48,11 @@ class ParameterStates(Probe):
 
     def _record_changes(self, _: object) -> None:
         with internals.isolated():
-            self.record(*self._changes())
+            self.record(*self._changes.since_last(lambda tensor, _: tensor.grad is not None))
 
-    def _changes(self) -> Iterator[ParameterState]:
-        rates, stepped = {}, set()
-        for optimizer, suffix in self.job.clock.optimizers_with_suffixes():
-            for number, group in enumerate(optimizer.param_groups):
-                for parameter in group["params"]:
-                    rates[id(parameter)] = rate_name(suffix or "", number)
-                    if suffix is not None:
-                        stepped.add(id(parameter))
-        for model in self.job.models:
-            root, named = model.root(), weights_of(model)
-            is_known = all(weight.name in self._recorded for weight, _ in named)
-            classes = {} if is_known else classes_by_path(model, "torch")
-            for weight, tensor in named:
-                known, is_held = self._recorded.get(weight.name), tensor.requires_grad and id(tensor) in rates
-                if self._stopped and tensor.grad is not None:
-                    self._stopped.pop(weight.name, None)
-                state = ParameterState(
-                    model.name,
-                    weight.name.name,
-                    rate=rates[id(tensor)] if is_held else None,
-                    stepped=is_held and id(tensor) in stepped,
-                    gradient=tensor.requires_grad and (tensor.grad is not None or bool(known and known.gradient)),
-                    eval=root is not None and not root.training,
-                    dtype=dtype_name(tensor.dtype),
-                    library=known.library if known else is_librarys(classes, weight),
-                    stopped_at=self._stopped.get(weight.name) if is_held else None,
-                )
-                if state != known:
-                    self._recorded[weight.name] = state
-                    yield state
+
+def _groups_of(optimizer: Optimizer) -> list[list[nn.Parameter]]:
+    return [group["params"] for group in optimizer.param_groups]
 
 
 class EqualRows(Probe):
