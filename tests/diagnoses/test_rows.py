@@ -437,6 +437,14 @@ def test_a_whole_gradient_of_zero_blames_no_layer():
     assert [finding.kind for finding in diagnose(steps)] == ["not_learning"]
 
 
+def test_batches_of_one_class_that_are_seen_far_apart_are_not_called_sorted():
+    def targets(number):
+        label = number * 7919 % 11
+        return {"evidence": [data.BatchTargets("Net", value=16, low=label, high=label, is_sorted=number > 20)]}
+
+    assert "unshuffled" not in [finding.kind for finding in diagnose(job(300, targets))]
+
+
 def test_a_constant_loss_with_gradients_that_vary_is_a_surrogate():
     assert diagnose(job(300, always=lambda _: {"loss": 0.0})) == []
 

@@ -14,9 +14,9 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 from watching import batches, mlp, train, unchanged, watched
 
+from traindbg.runtime.frames import variable_name, variables_of
 from traindbg.runtime.health import memory
 from traindbg.runtime.health.host import PAGE_BYTES, Counters, HostMemory
-from traindbg.runtime.health.stacks import variables_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="memory is read from /proc")
 STEPS, ROWS = 80, 1 << 16  # An output takes 512 KiB.
@@ -221,5 +221,6 @@ def test_reading_a_frames_variables_keeps_none_alive():
     tensor = torch.ones(1)
     reference = weakref.ref(tensor)
     assert "tensor" in variables_of(sys._getframe())
+    assert variable_name(tensor, sys._getframe()) == "tensor"
     del tensor
     assert reference() is None

@@ -234,7 +234,8 @@ def told_once(found: Found, kinds: Sequence[str]) -> Found:
     for kind in kinds:
         same = sorted((pair for pair in found if pair[1].kind == kind), key=lambda pair: pair[1].severity == "info")
         if len(same) > 1:
-            (part, first), ranks = same[0], [finding.rank for _, finding in same[1:]]
-            first = replace(first, notes=[*first.notes, f"It was also found on {words.ranks(ranks)}."])
+            part, first = same[0]
+            if ranks := [finding.rank for _, finding in same if finding.rank != first.rank]:
+                first = replace(first, notes=[*first.notes, f"It was also found on {words.ranks(ranks)}."])
             found = [*(pair for pair in found if pair[1].kind != kind), (part, first)]
     return found

@@ -7,9 +7,10 @@ import sys
 import sysconfig
 from enum import Enum
 from functools import lru_cache
+from inspect import CO_OPTIMIZED
 from itertools import islice
 from types import CodeType, FrameType, FunctionType, ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from traindbg.core.cells import source_name
 from traindbg.core.package import OUR_FOLDER, RELAY
@@ -152,10 +153,21 @@ def assignment_of(instance: object, attribute: str) -> Site | None:
     return None
 
 
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13 a frame keeps what `f_locals` showed, and so would keep the job's old tensors alive."""
+    shown, code = frame.f_locals, frame.f_code
+    variables = dict(shown)
+    is_snapshot = type(shown) is dict and code.co_flags & CO_OPTIMIZED and frame.f_trace is None
+    if is_snapshot and sys.getrefcount(shown) <= 3:  # Otherwise the job has called `locals()`, and holds it.
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            shown.pop(name, None)
+    return variables
+
+
 def variable_name(value: object, frame: FrameType | None) -> str | None:
     """What the user's running code calls this value."""
     while (frame := user_frame(frame)) is not None:
-        for variables in (frame.f_locals, frame.f_globals):
+        for variables in (variables_of(frame), frame.f_globals):
             names = [name for name, each in list(variables.items()) if each is value and not name.startswith("_")]
             if names:
                 return names[0]

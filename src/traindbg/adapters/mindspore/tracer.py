@@ -20,9 +20,8 @@ from traindbg.adapters.mindspore.internals import Node
 from traindbg.adapters.mindspore.job import Call, MindSporeJob
 from traindbg.core.fault_wording import assign_blame
 from traindbg.core.records import Stats
-from traindbg.runtime.frames import Place, place_of
+from traindbg.runtime.frames import Place, place_of, variables_of
 from traindbg.runtime.framework import Tensor
-from traindbg.runtime.health.stacks import variables_of
 from traindbg.runtime.models import Models, ModuleInfo
 from traindbg.runtime.trees import swap_leaves
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from traindbg.adapters.torch import internals
 from traindbg.runtime.events import Event
-from traindbg.runtime.frames import Author, Site, assignment_of, author_of
+from traindbg.runtime.frames import Author, Site, assignment_of, author_of, variables_of
 from traindbg.runtime.instances import instances_of
 from traindbg.runtime.models import Model, Models, ModuleInfo, Weight
 
@@ -189,7 +189,7 @@ def _owner(module: nn.Module, frame: FrameType | None) -> nn.Module | None:
         if author_of(code.co_filename) in (Author.USER, Author.LIBRARY):
             searched += 1
             if code.co_argcount and code.co_varnames[0] == "self" and code.co_name != "__init__":
-                candidate = frame.f_locals.get("self")
+                candidate = variables_of(frame).get("self")
                 if isinstance(candidate, nn.Module) and any(each is module for each in internals.modules_of(candidate)):
                     owner = candidate
         frame = frame.f_back

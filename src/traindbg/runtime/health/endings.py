@@ -12,6 +12,7 @@ from pathlib import Path
 
 from traindbg.core.records import Finding, Stack
 from traindbg.findings.endings import CRASH, OUT_OF_MEMORY, finding_at
+from traindbg.runtime.frames import variables_of
 from traindbg.runtime.health.stacks import (
     Visit,
     chain_of,
@@ -19,7 +20,6 @@ from traindbg.runtime.health.stacks import (
     message_of,
     stack_of,
     traceback_of,
-    variables_of,
     visits_in,
 )
 from traindbg.runtime.recorder import Recorder

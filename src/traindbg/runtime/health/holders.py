@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from traindbg.runtime.frames import Author, author_of
+from traindbg.runtime.frames import Author, author_of, variables_of
 from traindbg.runtime.health.introspection import Introspection
-from traindbg.runtime.health.stacks import Visit, variables_of
+from traindbg.runtime.health.stacks import Visit
 
 MOST_OBJECTS = 60_000
 MOST_NODES = 100_000

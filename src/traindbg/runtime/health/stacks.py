@@ -2,12 +2,10 @@
 
 import linecache
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from inspect import CO_OPTIMIZED
 from types import FrameType, TracebackType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from traindbg.core.package import RELAY
 from traindbg.core.records import Frame, Raised, Source, Stack
@@ -61,17 +59,6 @@ def visits_in(error: BaseException) -> list[Visit]:
         visits.append(Visit(entry.tb_frame, Site(entry.tb_frame.f_code, entry.tb_lasti)))
         entry = entry.tb_next
     return visits
-
-
-def variables_of(frame: FrameType) -> dict[str, Any]:
-    """Before Python 3.13 a frame keeps what `f_locals` showed, and so would keep the job's old tensors alive."""
-    shown, code = frame.f_locals, frame.f_code
-    variables = dict(shown)
-    is_snapshot = type(shown) is dict and code.co_flags & CO_OPTIMIZED and frame.f_trace is None
-    if is_snapshot and sys.getrefcount(shown) <= 3:  # Otherwise the job has called `locals()`, and holds it.
-        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-            shown.pop(name, None)
-    return variables
 
 
 def innermost(visits: list[Visit], author: Author = Author.USER) -> Visit | None:

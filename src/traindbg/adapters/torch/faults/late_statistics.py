@@ -53,7 +53,7 @@ def fill_in_statistics(job: TorchJob, step: TapedStep, number: int, parameters: 
             add(weight.name, 0, tensor)
     with ExitStack() as cleanup:
         patch(cleanup, nn.Module, "__call__", measuring)
-        step.rerun(gradients_of=parameters, keeps_values=False)
+        step.rerun(gradients_of=parameters)
     job.buffer.wait_for_sent_rows()
     values = np.array(list(rows.values()), np.float64).reshape(-1, len(Stats._fields))
     job.recorder.add_rows(Rows(number, list(rows), values, [], False))

@@ -15,7 +15,8 @@ from traindbg.adapters.torch.trees import tensors_in
 from traindbg.conditions.diagnoses.diagnosis import MAX_NAMED_PARAMETERS, some
 from traindbg.core.op_names import node_op_name
 from traindbg.core.records import Finding, dtype_name
-from traindbg.runtime.health.stacks import Visit, variables_of
+from traindbg.runtime.frames import variables_of
+from traindbg.runtime.health.stacks import Visit
 
 _DTYPES = re.compile(r"dtype|scalar type|Input type")
 _BATCH_SIZES = re.compile(r"input batch_size \((\d+)\) to match target batch_size \((\d+)\)")

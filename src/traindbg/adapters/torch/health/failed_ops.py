@@ -18,8 +18,8 @@ from traindbg.adapters.torch.taping.calls import BackwardPass, Call, calls_behin
 from traindbg.adapters.torch.trees import tensors_in
 from traindbg.core.op_names import op_name
 from traindbg.core.records import Operand, dtype_name
-from traindbg.runtime.frames import Place, place_of
-from traindbg.runtime.health.stacks import Visit, variables_of
+from traindbg.runtime.frames import Place, place_of, variables_of
+from traindbg.runtime.health.stacks import Visit
 
 RERUN_SECONDS = 60.0
 _MOST_OPERANDS = 6

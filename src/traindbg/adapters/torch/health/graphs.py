@@ -21,8 +21,8 @@ from traindbg.adapters.torch.taping.calls import BackwardPass, Call, calls_of
 from traindbg.adapters.torch.trees import tensors_in
 from traindbg.core.op_names import node_op_name, op_name
 from traindbg.core.records import Finding, Hop
-from traindbg.runtime.frames import Author, Place, Site, place_of, source_of
-from traindbg.runtime.health.stacks import Visit, variables_of
+from traindbg.runtime.frames import Author, Place, Site, place_of, source_of, variables_of
+from traindbg.runtime.health.stacks import Visit
 from traindbg.runtime.health.statements import statements_about
 
 GRAPHS = "the account of a failed backward pass"

@@ -20,10 +20,11 @@ from traindbg.adapters.torch.taping.calls import BackwardPass, Batch, Held, call
 from traindbg.core import words
 from traindbg.core.cells import source_name
 from traindbg.core.records import Finding, Phase, Stack
+from traindbg.runtime.frames import variables_of
 from traindbg.runtime.framework import Cause
 from traindbg.runtime.health.introspection import DeviceMemory, Introspection
 from traindbg.runtime.health.memory import GROWTH
-from traindbg.runtime.health.stacks import Visit, variables_of
+from traindbg.runtime.health.stacks import Visit
 from traindbg.runtime.timer import TIME
 
 _MODULE_METHODS = ("_call_impl", "forward")

@@ -25,9 +25,10 @@ from traindbg.core.patching import Patch, Patches, after
 from traindbg.core.records import Finding, Stack
 from traindbg.findings.endings import died_of
 from traindbg.runtime.forking import CAN_FORK, run_in_fork
+from traindbg.runtime.frames import variables_of
 from traindbg.runtime.health import native_dumps
 from traindbg.runtime.health.endings import crash_of, write_ending
-from traindbg.runtime.health.stacks import Visit, stack_of, variables_of, visits_in, visits_of
+from traindbg.runtime.health.stacks import Visit, stack_of, visits_in, visits_of
 from traindbg.runtime.health.workers import answer_for_this_worker
 from traindbg.store.documents import from_document, to_document
 from traindbg.store.stack_dumps import read_ending

@@ -60,16 +60,15 @@ class TapedStep:
         gradients_of: Sequence[Tensor] = (),
         run_hooks: bool = False,
         zero_seed: bool = False,
-        keeps_values: bool = False,
     ) -> Rerun:
         """With no `gradients_of`, only the forward pass runs. The user's hooks may log or count, so they are left out.
 
-        `zero_seed` backpropagates zeros. With `keeps_values`, the stand-ins keep their gradients.
+        `zero_seed` backpropagates zeros.
         """
         result = Rerun()
         with Sandbox(self.devices, run_hooks=run_hooks, whole=self.whole) as sandbox:
             try:
-                _Player(self, sandbox, observe or Observer(), result, edit, zero_seed, keeps_values).play(gradients_of)
+                _Player(self, sandbox, observe or Observer(), result, edit, zero_seed).play(gradients_of)
             except CannotReplay as obstacle:
                 result.obstacle = str(obstacle)
             except (Exception, SystemExit) as error:
@@ -95,10 +94,9 @@ class _Player:
         result: Rerun,
         edit: Edit | None,
         zero_seed: bool,
-        keeps: bool,
     ) -> None:
         self._step, self._sandbox, self._observer, self._outcome = step, sandbox, observer, result
-        self._edit, self._zero_seed, self._keeps_values = edit, zero_seed, keeps
+        self._edit, self._zero_seed = edit, zero_seed
         self._results: dict[Call, list[Tensor]] = {}
         self._held: dict[int, Tensor] = {}
         self._first_node = internals.next_node_number()
@@ -296,7 +294,7 @@ class _Player:
             if leaf.grad is not None:
                 self._observer.gradient_ready(leaf, leaf.grad)
             # A reentrant checkpoint reads the gradients of its other leaves.
-            if isinstance(leaf, nn.Parameter) and not self._keeps_values:
+            if isinstance(leaf, nn.Parameter):
                 leaf.grad = None
 
     def _custom_backward_returned(self, results: Any, incoming: Any) -> None:

@@ -11,6 +11,7 @@ from traindbg.conditions.diagnoses.step import RIVAL_LOSSES, Step
 
 _SMALLEST_BATCH = 4
 _FIRST_LOOKS = 8
+_FEWEST_IN_ORDER = 4  # Of the pairs of batches that follow each other.
 
 
 class _Look(NamedTuple):
@@ -25,7 +26,7 @@ class Unshuffled(Diagnosis):
     Proves: Each batch's targets are in order, each batch takes up where the last left off, and two batches share no
     value.
 
-    Can miss: Batches of under 4 samples. Sorting by an input.
+    Can miss: Batches of under 4 samples. Sorting by an input, or one that begins after a trial's first steps.
     """
 
     kind = "unshuffled"
@@ -81,7 +82,7 @@ class Unshuffled(Diagnosis):
         """Whether each batch takes up where the one before left off, but for the start of an epoch."""
         pairs = [(one, other) for one, other in pairwise(self._first) if other.step == one.step + 1]
         rising, falling = sum(b.low >= a.high for a, b in pairs), sum(b.high <= a.low for a, b in pairs)
-        return max(rising, falling) >= len(pairs) - 2
+        return max(rising, falling) >= max(len(pairs) - 2, _FEWEST_IN_ORDER)
 
 
 def _span(look: _Look) -> str:

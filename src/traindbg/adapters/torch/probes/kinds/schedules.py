@@ -3,6 +3,7 @@
 import math
 import sys
 import weakref
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
 from types import FrameType
@@ -29,7 +30,11 @@ def size_of(state: dict[str, Any]) -> tuple[float | None, str, str]:
     for setting in ("T_max", "total_steps", "total_iters", "num_training_steps"):
         if type(size := state.get(setting)) in (int, float) and "factor" not in state:
             return size, setting, shape
-    if "gamma" in state and (milestones := [each for each in state.get("milestones", ()) if type(each) is int]):
+    given = state.get("milestones") if "gamma" in state else None
+    # To go through an iterator would use it up.
+    if isinstance(given, Counter | list | tuple | set) and (
+        milestones := [each for each in given if type(each) is int]
+    ):
         return max(milestones), "milestones", "milestones"
     return None, "", ""
 
