@@ -1,6 +1,8 @@
 """Tasks of SLURM and MPI are ranks of one run. Their variables stand in for the schedulers."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -69,6 +71,14 @@ def test_tasks_share_a_run_and_one_report(start, task, out, capfd):
 def test_workers_of_msrun_share_the_folder_that_they_are_given(start):
     (folder,) = {end(job) for job in [start(msrun(rank), Path("run")) for rank in (1, 0)]}
     assert parts(folder) == [(0, 0), (1, 0)]
+
+
+def test_the_scheduler_of_msrun_runs_the_script_though_the_workers_have_the_folder(start):
+    end(start(msrun(0), Path("run")))
+    Path("train.py").write_text("print('serving')")
+    command = [sys.executable, "-m", "traindbg", "run", "--out", "run", "train.py"]
+    ended = subprocess.run(command, env=os.environ | {"MS_ROLE": "MS_SCHED"}, capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout, ended.stderr) == (0, "serving\n", "")
 
 
 @pytest.mark.parametrize("out", [None, Path("run")])

@@ -10,6 +10,7 @@ from traindbg.launch.exiting import report_ending, wait_for_threads_and_atexit
 from traindbg.launch.job import Job
 from traindbg.launch.shadowing import Shadowing
 from traindbg.launch.target import Target
+from traindbg.launch.tasks import is_msruns_scheduler
 from traindbg.runtime.health.stacks import keep_traceback
 from traindbg.settings.resolved import Settings
 
@@ -22,8 +23,8 @@ def start_job(
 ) -> Job:
     leave_inherited_run()
     target.become_main()
-    if not target.exists():
-        raise report_ending(_execute(target))  # Python's own message, and no run folder.
+    if not target.exists() or is_msruns_scheduler():
+        raise report_ending(_execute(target))  # As under Python, with no run folder.
 
     shadowing = Shadowing(target.import_folder)
     shadowing.step_aside()

@@ -40,6 +40,11 @@ def rank_and_size_from_environment() -> tuple[int, int] | None:
     return _rank_and_size("RANK_ID", "RANK_SIZE") if is_msruns else _rank_and_size("RANK", "WORLD_SIZE")
 
 
+def is_msruns_scheduler() -> bool:
+    """It is given the workers' command, and only serves their rendezvous."""
+    return os.environ.get("MS_ROLE") == "MS_SCHED"
+
+
 def rank_from_environment() -> int | None:
     place = rank_and_size_from_environment()
     return None if place is None else place[0]
