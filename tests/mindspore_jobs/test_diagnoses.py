@@ -8,7 +8,7 @@ import mindspore.dataset as ds
 import numpy as np
 import pytest
 from mindspore import nn, ops
-from mindspore_jobs.parts import SIZE, Net, alarms, outcomes, sql, stepper, table, train
+from mindspore_jobs.parts import SIZE, Net, alarms, batches, outcomes, sql, stepper, table, train
 
 import traindbg
 from traindbg.adapters.mindspore.wording import PHRASES
@@ -77,6 +77,19 @@ def double_softmax():
         step(ms.Tensor(x), ms.Tensor(y[:, 0] > 0, ms.int32))
 
 
+class Denoiser(Net):
+    def construct(self, x, t):
+        return super().construct(x) * (1 + t / 10)
+
+
+def constant_input(levels=1):
+    net, chance = Denoiser(), np.random.default_rng(0)
+    optimizer = nn.SGD(net.trainable_params(), 0.05)
+    step = stepper(lambda x: net(x, ms.Tensor(chance.integers(0, levels, (SIZE, 1)), ms.float32)), optimizer)
+    for x, y in batches(STEPS):
+        step(x, y)
+
+
 def weights_not_loaded():
     net = Net()
     ms.load_param_into_net(net, {f"network.{each.name}": each for each in Net().get_parameters()}, strict_load=True)
@@ -108,6 +121,7 @@ def eval_overlap():
         (wrong_mode, "`set_train()`"),
         (loss_broadcast, "(64, 64)"),
         (double_softmax, "softmax"),
+        (constant_input, "`t` of Denoiser is 0"),
         (weights_not_loaded, "`load_param_into_net`"),
         (eval_overlap, "16 of 48"),
     ],
@@ -115,6 +129,10 @@ def eval_overlap():
 def test_a_fault_is_found(watched, job, says):
     (found,) = alarms(watched(job))
     assert found.kind == job.__name__ and says in f"{found.message} {found.advice}"
+
+
+def test_an_input_that_varies_passes(watched):
+    assert outcomes(watched(lambda: constant_input(levels=10)))["constant_input"] == "passed"
 
 
 def test_a_healthy_job_its_checks_and_its_lineage(watched):

@@ -1,9 +1,7 @@
 """The names of a call's inputs, and what people call a model that has no class of its own."""
 
-import inspect
 import re
 import sys
-from functools import lru_cache
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,6 +14,7 @@ from traindbg.conditions.diagnoses.evidence import CompiledCode
 from traindbg.core.words import short_path
 from traindbg.runtime.frames import source_of, user_frame
 from traindbg.runtime.models import ModuleInfo
+from traindbg.runtime.probes.inputs import by_name, positional_names
 
 _CALLED = re.compile(r"([A-Za-z_][\w.]*)\(")
 _MAX_NAMED = 256
@@ -23,22 +22,13 @@ _MAX_NAMED = 256
 
 def parameter_names(module: Any) -> tuple[str, ...]:
     """Those of a module's `forward` that can be given by position."""
-    kind: Any = type(internals.unwrapped(module))
-    return _parameter_names(kind)
-
-
-@lru_cache(maxsize=1024)
-def _parameter_names(kind: Any) -> tuple[str, ...]:
-    forward = inspect.getattr_static(kind, "forward", None)
-    code = getattr(inspect.unwrap(forward), "__code__", None) if inspect.isfunction(forward) else None
-    return () if code is None else tuple(code.co_varnames[1 : code.co_argcount])
+    return positional_names(type(internals.unwrapped(module)), "forward")
 
 
 def named_arguments(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, Tensor]]:
     """In the order in which they get their rows. Such as `timestep`, or `batch.mask`."""
-    names = parameter_names(module)
-    given = [(names[at] if at < len(names) else f"args.{at}", each) for at, each in enumerate(args)]
-    found = [pair for name, value in (*given, *kwargs.items()) for pair in named_tensors(value, name)]
+    given = by_name(parameter_names(module), args, kwargs)
+    found = [pair for name, value in given for pair in named_tensors(value, name)]
     return found[:MAX_TENSORS_PER_CALL]
 
 
