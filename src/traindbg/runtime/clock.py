@@ -80,7 +80,7 @@ class Clock:
         return self._suffixes[optimizer]
 
     def optimizers_with_suffixes(self) -> list[tuple[Optimizer, str | None]]:
-        """A suffix is None until its optimizer has stepped. Those that have come last."""
+        """A suffix is None until its optimizer has stepped. Those that have stepped are listed last."""
         return [*((each, None) for each in self._last_used if each not in self._suffixes), *self._suffixes.items()]
 
     def has_used(self, optimizer: Optimizer) -> bool:

@@ -49,9 +49,8 @@ class NonFiniteDetector:
         self.passes: list[BackwardPass] = []
         self.edit: GradientEdit | None = None
         self.non_finite_by_hand: tuple[Cause, int] | None = None  # Between updates. It is a fault once it does harm.
-        self.writes: dict[
-            int, tuple[str, Place, int]
-        ] = {}  # By storage: in-place ops between updates, with their step.
+        # By storage: in-place ops between updates, with their step.
+        self.writes: dict[int, tuple[str, Place, int]] = {}
         self._job = job
         self._unused_losses: list[BackwardPass] = []
         self._loss_sites: set[Site | None] = set()
@@ -90,7 +89,7 @@ class NonFiniteDetector:
         is_full = len(self.passes) >= MAX_PASSES or job.tape.held_bytes >= MAX_HELD_BYTES
         # Even small inputs, kept for long, fragment the host's heap. But on a device looking has its price, and
         # sharded gradients may not be there yet.
-        if not (is_full or not (job.clock.is_mid_update or job.ranks.is_joined)):
+        if not is_full and (job.clock.is_mid_update or job.ranks.is_joined):
             return
         groups = (group for optimizer in job.clock.optimizers for group in optimizer.param_groups)
         gradients = [each.grad for group in groups for each in group["params"] if each.grad is not None]

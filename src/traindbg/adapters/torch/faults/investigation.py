@@ -68,7 +68,7 @@ class Investigation:
         with job.scope.muted(), job.ranks.at_fault():
             cause = self._replay(job_is_over=job_is_over) if replays else None
             self._obstacle = self._obstacle if replays else "such steps come too often to replay each"
-            cause = self._with_trend(cause or self._from_statistics(passes, self._non_finite, place, edit))
+            cause = self._with_trend(cause or self._from_statistics(place, edit))
         if job.ranks.size > 1:
             doubt = doubt_of(cause, job.buffer, has_bad_loss=any(map(has_bad_loss, passes)))
             notes = cause.finding.notes + [_RECEIVED_NOTE] * (doubt == RECEIVED)
@@ -102,9 +102,8 @@ class Investigation:
             if job_is_over:
                 with reruns.in_process() as steps:
                     cause = next(reversed(list(self._causes(steps))), None)
-                    if (
-                        cause and self._fills is not None and self._job.clock.step == self._began_in
-                    ):  # Or weights have moved.
+                    # In a later step, the weights have moved.
+                    if cause and self._fills is not None and self._job.clock.step == self._began_in:
                         parameters, number, self._fills = [each.tensor for each in self._non_finite], self._fills, None
                         fill_in_statistics(self._job, steps[0], number, parameters)
             else:
@@ -143,13 +142,8 @@ class Investigation:
                 loss_only = plan, outcome
         yield from explain(*loss_only) if loss_only else ()
 
-    def _from_statistics(
-        self,
-        passes: Sequence[BackwardPass],
-        non_finite: Sequence[NonFiniteTensor],
-        place: Place,
-        edit: GradientEdit | None,
-    ) -> Cause:
+    def _from_statistics(self, place: Place, edit: GradientEdit | None) -> Cause:
+        passes, non_finite = self._passes, self._non_finite
         guilty = next((each for each in passes if has_bad_loss(each)), None)
         suspect = guilty or next((each for each in passes if each.suspect), None)
         advice = "Look at the rows of this step with `traindbg sql`, or run it under `torch.autograd.detect_anomaly()`."

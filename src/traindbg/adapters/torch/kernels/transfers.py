@@ -82,12 +82,12 @@ class Waiter:
         self.waits = 0
         self.seconds = 0.0
         # With no stream to copy on, these come along at the next wait, when the device is idle anyway.
-        self._passengers: WeakSet[Transfer] = WeakSet()
+        self._streamless: WeakSet[Transfer] = WeakSet()
 
     def send_for(self, device: torch.device, make: Callable[[], Tensor], after: Collection[Any] | None) -> Transfer:
         transfer = Transfer(device, make, after)
         if not transfer.api:
-            self._passengers.add(transfer)
+            self._streamless.add(transfer)
         return transfer
 
     def wait_for(self, transfers: Sequence[Transfer]) -> list[Lines] | None:
@@ -97,9 +97,9 @@ class Waiter:
                 return None
             self.waits += 1
             began = perf_counter()
-            for each in (*missing, *self._passengers):
+            for each in (*missing, *self._streamless):
                 each.wait()
-            self._passengers.clear()
+            self._streamless.clear()
             self.seconds += perf_counter() - began
         return [each.wait() for each in transfers]
 

@@ -29,7 +29,7 @@ _CHEAP_COPY_BYTES = 64 << 10
 
 
 class Tape:
-    """The current step's calls and backward passes, with the call that made each tensor."""
+    """Knows the call that made each of the current step's tensors, and which tensors are parts of batches."""
 
     def __init__(self) -> None:
         self.devices: set[torch.device] = set()  # The accelerators in use.
