@@ -256,3 +256,22 @@ def test_a_new_tensor_and_optimizer_for_each_batch_searches_nothing(folder, monk
     monkeypatch.setattr("traindbg.adapters.torch.models.TorchModels._search", lambda *_: searches.append(0))
     assert watched(job, folder).run.steps >= 39
     assert 0 < len(searches) <= 8
+
+
+def test_a_model_that_is_passed_to_a_step_is_not_taken_for_a_closure(folder):
+    class LayerwiseSGD(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self, model):
+            for depth, each in enumerate(model.parameters(), 1):
+                each -= 0.01 / depth * each.grad
+
+    def job():
+        model = mlp()
+        optimizer = LayerwiseSGD(model.parameters(), {})
+        for x in batches(3):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step(model)
+        return model
+
+    assert not unchanged(job, folder).alarms

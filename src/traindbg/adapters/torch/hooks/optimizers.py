@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.amp import GradScaler
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -170,7 +171,7 @@ class Optimizers:
         internals.run_post_hook_last(self._post_hook)
         if callable(kwargs.get("closure")):
             return args, kwargs | {"closure": self._watched(update, kwargs["closure"])}
-        if len(args) > 1 and callable(args[1]):
+        if len(args) > 1 and callable(args[1]) and not isinstance(args[1], Module):  # Some steps take the model.
             return (args[0], self._watched(update, args[1]), *args[2:]), kwargs
         if internals.has_other_pre_hooks(optimizer):  # They may run after this one, and mend the gradients.
             update.undo.append(optimizer.register_step_pre_hook(lambda *_: ready.emit(update)).remove)
