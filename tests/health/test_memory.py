@@ -44,6 +44,16 @@ def loop(after_step, next_batch=lambda step: torch.rand(ROWS, 1)):
     return model
 
 
+def a_list_for_each_layer():
+    by_layer = {name: [] for name in "abcd"}
+
+    def keep(step, output, loss):
+        for name in by_layer:
+            by_layer[name].append(output.detach()[: ROWS // 4].clone())  # guilty
+
+    return loop(keep)
+
+
 def a_list():
     outputs = []
     return loop(lambda step, output, loss: outputs.append(output.detach()))  # guilty
@@ -74,6 +84,12 @@ class Meter:
         self.total = self.total + loss if step % 60 else 0.0  # guilty
 
 
+def a_logger_of_the_jobs_own():
+    logger = type("Logger", (), {"__module__": "logging_utils"})()
+    logger.outputs = []
+    return loop(lambda step, output, loss: logger.outputs.append(output.detach()))  # guilty
+
+
 def a_growing_tensor():
     state = SimpleNamespace(seen=torch.empty(0, 2))
 
@@ -87,8 +103,10 @@ def a_growing_tensor():
     ("job", "says"),
     [
         (a_list, "outputs` keeps"),
+        (a_list_for_each_layer, "']` keeps"),
         (arrays_in_a_dictionary, "history['outputs']` keeps"),
         (lambda: loop(Meter().update), "total` keeps the autograd graphs"),
+        (a_logger_of_the_jobs_own, "logger.outputs` keeps"),
         (a_growing_tensor, "state.seen` keeps"),
         (large_tensors_with_graphs, "MiB of finished steps, and their graphs"),
     ],
@@ -139,6 +157,11 @@ def a_dataset_that_caches():
     loop(lambda *_: None, lambda step: next(loader))
 
 
+def losses_beside_a_large_tensor():
+    state = {"table": torch.empty(1 << 23), "losses": []}
+    loop(lambda step, output, loss: state["losses"].append(loss.detach()))
+
+
 def inputs_that_grow():
     latest = {}
 
@@ -157,6 +180,7 @@ def inputs_that_grow():
         collected_for_each_epoch,
         a_cache_that_fills,
         a_dataset_that_caches,
+        losses_beside_a_large_tensor,
         inputs_that_grow,
     ],
 )

@@ -207,7 +207,7 @@ def _holds_nothing(value: Any) -> bool:
 
 
 def _is_ours(kind: type) -> bool:
-    return str(type.__dict__["__module__"].__get__(kind)).startswith(("traindbg.", "logging"))
+    return str(type.__dict__["__module__"].__get__(kind)).partition(".")[0] in ("traindbg", "logging")
 
 
 def _scopes(visits: list[Visit]) -> Iterator[tuple[str, dict[str, Any]]]:

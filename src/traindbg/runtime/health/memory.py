@@ -150,9 +150,10 @@ class MemoryWatch:
             self._set_finding(None, None)
 
     def _bytes_alike(self, holder: Holder, growing: dict[Path, list[_Look]]) -> float:
-        """With the other lists of one dictionary, as when a hook has one for each layer."""
-        parent = holder.parent
-        return parent.bytes if parent and parent.path in growing and holder.path[-1].startswith("[") else holder.bytes
+        """With the other growing lists of one dictionary, as when a hook has one for each layer."""
+        if holder.path[:-1] not in growing or not holder.path[-1].startswith("["):
+            return holder.bytes
+        return sum(looks[-1].holder.bytes for path, looks in growing.items() if path[:-1] == holder.path[:-1])
 
     def _finding_of(self, looks: list[_Look], held: float, files: set[str]) -> Finding | None:
         first, last = looks[0], looks[-1]
