@@ -36,3 +36,7 @@ def test_a_schedulers_milestones_are_not_used_up():
     pending = iter([30, 60])
     assert size_of({"gamma": 0.1, "milestones": pending}) == size_of({"gamma": 0.1, "milestones": None})
     assert size_of({"gamma": 0.1, "milestones": list(pending)})[0] == 60
+
+
+def test_a_schedule_of_the_jobs_own_may_have_a_start_factor_alone():
+    assert size_of({"start_factor": 0.1, "total_iters": 5})[0] is None

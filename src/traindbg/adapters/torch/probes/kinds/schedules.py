@@ -26,6 +26,8 @@ def size_of(state: dict[str, Any]) -> tuple[float | None, str, str]:
     functions = state.get("lr_lambdas")
     if type(functions) is list and functions and type(functions[0]) is partial:  # As Transformers and diffusers make.
         state = functions[0].keywords
+    if "start_factor" in state and "end_factor" not in state:  # The job's own, which may or may not decay.
+        return None, "", ""
     shape = "warm_up" if "start_factor" in state and state["start_factor"] < state["end_factor"] else "decay"
     for setting in ("T_max", "total_steps", "total_iters", "num_training_steps"):
         if type(size := state.get(setting)) in (int, float) and "factor" not in state:
