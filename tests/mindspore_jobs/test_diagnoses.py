@@ -11,6 +11,7 @@ from mindspore import nn, ops
 from mindspore_jobs.parts import SIZE, Net, alarms, batches, outcomes, sql, stepper, table, train
 
 import traindbg
+from traindbg.adapters.mindspore.probes.losses import _fit
 from traindbg.adapters.mindspore.wording import PHRASES
 from traindbg.store.lineage import read_lineage
 
@@ -129,6 +130,12 @@ def eval_overlap():
 def test_a_fault_is_found(watched, job, says):
     (found,) = alarms(watched(job))
     assert found.kind == job.__name__ and says in f"{found.message} {found.advice}"
+
+
+def test_the_fit_leaves_out_the_targets_that_the_loss_ignores():
+    scores, targets = np.random.default_rng(0).normal(size=(6, 3)).astype(np.float32), np.int32([0, 1, 2, 0, 0, 1])
+    loss = nn.CrossEntropyLoss(ignore_index=0)(ms.Tensor(scores), ms.Tensor(targets))
+    assert _fit("CrossEntropyLoss", scores, targets, 0).value == pytest.approx(loss.item(), rel=1e-4)
 
 
 def test_an_input_that_varies_passes(watched):

@@ -36,14 +36,14 @@ def _maker_of(tensor: Tensor) -> str | None:
     return None if node is None else name
 
 
-def _fit(kind: str, scores: Array, targets: Array) -> Fit | None:
+def _fit(kind: str, scores: Array, targets: Array, ignored: int) -> Fit | None:
     """The mean loss, and what it would be over all pairs of a prediction and a target."""
     if kind in _REGRESSIONS and scores.shape == targets.shape:
         mismatched = np.square(scores - targets.mean(0)).mean() + targets.var(0).mean()
         return Fit(value=float(np.square(scores - targets).mean()), mismatched=float(mismatched))
     if kind not in CLASS_LOSSES or scores.ndim != 2 or targets.shape != scores.shape[:1] or targets.dtype.kind == "f":
         return None
-    counted = (targets >= 0) & (targets < scores.shape[1])
+    counted = (targets >= 0) & (targets < scores.shape[1]) & (targets != ignored)
     scores, targets = scores[counted], targets[counted]
     if not len(targets):
         return None
@@ -100,7 +100,7 @@ class Targets(Probe):
             self.record(sample_targets(BatchTargets(model, source=source), targets.astype(np.float64).ravel()))
         if scores.size <= _MAX_ELEMENTS and targets.ndim and (targets != targets[:1]).any():
             with np.errstate(all="ignore"):
-                fit = _fit(kind, scores, targets)
+                fit = _fit(kind, scores, targets, vars(cell).get("ignore_index", -1))
             if fit is not None and math.isfinite(fit.mismatched + (fit.value or 0.0)):
                 self._fits.append((replace(fit, model=model), scalar_of(output)))
 
