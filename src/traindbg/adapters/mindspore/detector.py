@@ -12,7 +12,7 @@ from traindbg.adapters.mindspore.job import MindSporeJob, Pass
 from traindbg.adapters.mindspore.saver import FaultSaver
 from traindbg.adapters.mindspore.tracer import Tracer
 from traindbg.core.fault_wording import kinds, share
-from traindbg.core.records import Gap, Phase
+from traindbg.core.records import Gap
 from traindbg.runtime.frames import Place
 from traindbg.runtime.framework import Cause, Tensor
 from traindbg.runtime.job_events import GATE
@@ -226,11 +226,10 @@ def _blame_update(
     subject = type(optimizer).__name__ if is_known else "The compiled step" if is_compiled else "A write"
     extent = f"{share(stats.non_finite, stats.size)} of" if stats.size > 1 else " in"
     message = f"{subject} left {kinds(stats)}{extent} {weight.name.name}"
-    phase: Phase = "optimizer"
     advice = "Check the learning rate and its schedule, and that `eps` is above 0 in the weights' dtype."
     finding = non_finite_finding(
         f"{message}, though its gradient was finite." if is_known else f"{message}.",
-        phase,
+        "optimizer",
         subject.lower() if is_known else None,
         place,
         advice=advice if is_known else "" if is_compiled else "Check what assigns to it, or loads it.",

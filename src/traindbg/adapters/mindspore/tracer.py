@@ -98,7 +98,7 @@ class Tracer(ms.MsDispatchMode):  # type: ignore[misc]
         self.loss: Event | None = None
         self.derivative: Event | None = None  # The first non-finite gradient that reaches a weight.
         self.reached: Tensor | None = None  # That weight.
-        self.has_bad_gradients = self.came_to_update = False
+        self.has_bad_gradients = False
         self.error: Exception | None = None
         self.running: Op | None = None  # The op that raised it.
         self.obstacle: str | None = None
@@ -182,7 +182,6 @@ class Tracer(ms.MsDispatchMode):  # type: ignore[misc]
             raise _Stop
 
     def before_update(self) -> None:
-        self.came_to_update = True
         raise _Stop
 
     def _event_of(self, tensor: Tensor, reader: Op) -> Event | None:

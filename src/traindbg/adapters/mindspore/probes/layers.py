@@ -9,7 +9,6 @@ from traindbg.adapters.mindspore import internals
 from traindbg.adapters.mindspore.job import Call
 from traindbg.adapters.mindspore.probes.probe import Probe, floats_of
 from traindbg.conditions.diagnoses.evidence import InputSize, Saturation, SilentUnits, TrainingMode
-from traindbg.runtime.frames import Site
 from traindbg.runtime.models import Model, ModuleInfo, weights_of
 from traindbg.runtime.probes.facts import SIGMOID_LIMIT, TANH_LIMIT, Mode, input_size
 from traindbg.runtime.probes.silence import LiveLayers, silent_units
@@ -92,8 +91,7 @@ class FirstInputs(Probe):
     def _model_returned(self, member: ModuleInfo, call: Call, output: object, trains: bool) -> None:
         if (fed := self._fed.get(member.model)) is not None:
             self._fed[member.model] = None
-            site: Site | None = call.place.site
-            self.record(input_size(fed[0], site, fed[1]))
+            self.record(input_size(fed[0], call.place.site, fed[1]))
 
 
 def mode_of(member: ModuleInfo) -> Mode:

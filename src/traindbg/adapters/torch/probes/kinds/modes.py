@@ -56,9 +56,7 @@ class _Source(NamedTuple):
     place: Place
     call_number: int
     data: object  # What tells this evaluation from another: the part of the model, and the data.
-    since: str = (
-        ""  # `difference` once a target has been subtracted, and `error` for losses that are yet to be averaged.
-    )
+    since: str = ""  # `difference` once a target has been subtracted, and `error` for losses yet to be averaged.
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Looks at the targets that reach the loss, and at the token ids that reach the model. On inspected steps."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
@@ -72,7 +72,7 @@ class Targets(Probe):
         self._forward = _Forward()
         self._passes = 0
         self._causal: dict[str, bool] = {}  # By model.
-        self._after_pass: list[partial[None]] = []
+        self._after_pass: list[Callable[[], None]] = []
         self.on_inspected(self.events.module_returned, self._module_returned)
         self.on_inspected(self.torch_events.model_returned, self._model_returned)
         self.on_inspected(self.torch_events.backward_begins, self._backward_begins)
@@ -178,6 +178,8 @@ class Targets(Probe):
 
     def _read_class_targets(self, head: LossHead, forward: _Forward, fact: TokenTargets, root: Tensor) -> None:
         """The gradient that comes to the term says what each target weighs, whatever mask or divisor follows."""
+        if self.job.scope.compiles_backward:
+            return
         assert head.target is not None
         target, counted, reduction = head.target.flatten().clone(), head.counted.flatten(), head.reduction
         inputs = [each for each in forward.ids if each.tensor.numel() >= len(target) > each.tensor.numel() // 2]
@@ -187,8 +189,6 @@ class Targets(Probe):
             [forward.mask != 0] if inputs and forward.mask is not None else []
         )
         gradients: list[Tensor | None] = []
-        if self.job.scope.compiles_backward:
-            return
         handle = head.node.register_prehook(lambda given: gradients.append(given[0]))
 
         def read() -> None:
@@ -197,7 +197,7 @@ class Targets(Probe):
                 interpret = partial(_class_targets, fact, sequences, reduction)
                 self.read_all_later([target, counted, gradient.detach().flatten(), *tensors], interpret)
 
-        self._after_pass.append(partial(read))
+        self._after_pass.append(read)
 
     def _sequences(self, ids: _Ids, forward: _Forward, root: Tensor) -> Sequences:
         """All but the arrays, which come later."""
