@@ -3,7 +3,7 @@
 from traindbg.conditions.audit_kinds import AUDIT_KINDS, NEEDS_AUDIT, NO_TRAINING, NOT_FOR_MINDSPORE
 from traindbg.core.records import Check, Finding
 from traindbg.findings.run import Run
-from traindbg.report.checks import checklist
+from traindbg.report.checks import checks_of_run
 from traindbg.report.finding_text import SEVERITY_STYLES
 from traindbg.report.styled import Line, Screen
 from traindbg.report.summary import root_cause_first
@@ -30,7 +30,7 @@ def checklist_lines(run: Run, screen: Screen) -> list[Line]:
     """A line for each experiment, and then the observed kinds by their outcomes. Nothing unless it was an audit."""
     if not is_audited(run):
         return []
-    checks = checklist(run.findings, run.stored_checks())
+    checks = checks_of_run(run)
     worst = {finding.kind: finding for finding in reversed(root_cause_first(run.findings))}
     own = [each for each in checks if each.kind in AUDIT_KINDS] + [
         each for each in checks if each.kind not in AUDIT_KINDS and each.kind in worst

@@ -167,8 +167,8 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
 def variable_name(value: object, frame: FrameType | None) -> str | None:
     """What the user's running code calls this value."""
     while (frame := user_frame(frame)) is not None:
-        for variables in (variables_of(frame), frame.f_globals):
-            names = [name for name, each in list(variables.items()) if each is value and not name.startswith("_")]
+        for variables in (variables_of(frame), frame.f_globals.copy()):
+            names = [name for name, each in variables.items() if each is value and not name.startswith("_")]
             if names:
                 return names[0]
         frame = frame.f_back

@@ -50,7 +50,6 @@ class Examination(NamedTuple):
     worse: list[NonFiniteTensor]  # Weights that have got non-finite values since they were last measured.
     gradients: list[NonFiniteTensor]
     norm: Norm
-    updated: list[Named]  # Those that have a gradient.
 
 
 class Weights:
@@ -102,7 +101,7 @@ class Weights:
         bad, first = self._buffer.non_finite_rows(measured.start), measured.norm.start
         gradients = [NonFiniteTensor(*measured.with_rows[row - first], bad[row]) for row in bad if row >= first]
         worse = self._worsened(bad, measured.start, measured.weights) if measured.weights else []
-        return Examination(worse, gradients, measured.norm, measured.updated)
+        return Examination(worse, gradients, measured.norm)
 
     def examine(self, named: list[Named], gradients: list[Tensor | None], *, fetch: bool) -> Examination:
         with_weights = self._buffer.is_recording or self.are_late(named)

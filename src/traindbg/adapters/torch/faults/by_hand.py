@@ -112,7 +112,7 @@ class HandUpdates:
         given = None if returned is None else {id(tensor): gradient for tensor, gradient in returned}
         gradients = [tensor.grad if given is None else given.get(id(tensor)) for _, tensor in named]
         fetch = bool(job.events.before_update.listeners)
-        worse, non_finite, norm, _ = job.weights.examine(named, gradients, fetch=fetch)
+        worse, non_finite, norm = job.weights.examine(named, gradients, fetch=fetch)
         self.check_weights(worse)
         job.buffer.add_scalar("grad_norm", norm)
         job.events.gradients_ready.emit(named)

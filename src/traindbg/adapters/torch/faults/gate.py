@@ -165,7 +165,7 @@ class Gate:
             job.buffer.add_scalar(*norm)
             return
 
-        worse, non_finite, _, _ = job.weights.judge(measured, fetch=bool(job.events.before_update.listeners))
+        worse, non_finite, _ = job.weights.judge(measured, fetch=bool(job.events.before_update.listeners))
         if non_finite and has_budget and not with_weights and update.evaluations == 1:
             worse = job.weights.check(named)
         if worse:

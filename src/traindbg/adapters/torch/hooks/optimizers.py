@@ -214,6 +214,8 @@ class Optimizers:
             self._events.update_ready.emit(update)
             return loss
 
+        if type(attributes := getattr(closure, "__dict__", None)) is dict:  # An optimizer may read or set them.
+            watched.__dict__ = attributes
         return internals.never_compiled(watched, nor_its_callees=False)
 
     def _tell_if_compiled_away(self, _: object) -> None:

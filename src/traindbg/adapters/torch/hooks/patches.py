@@ -65,7 +65,7 @@ def patches(job: TorchJob, outside_ops: OutsideOps) -> Iterator[Patch]:
     yield Patch("torch.utils.data:DataLoader.__iter__", emits(events.loader_iterated, with_result=True), LINEAGE)
     for name in _SCHEDULERS:
         yield Patch(f"torch.optim.lr_scheduler:{name}.__init__", emits(events.scheduler_made), LINEAGE)
-    for name in ("_open_file_like", "_open_zipfile_writer"):
+    for name in ("_open_file_like", internals.OPEN_ZIP_WRITER):
         # Within `torch.save` and `torch.load`, which must stay themselves: jobs pickle them for their workers.
         yield Patch(f"torch.serialization:{name}", partial(_wrap_opener, job), "the list of checkpoints")
     yield from state_patches(job)

@@ -65,7 +65,7 @@ class ShownNames:
 def _variable(module: nn.Module, call: Call) -> str | None:
     """A global's name, or what the call calls it, or else the line. Reading a frame's locals would keep them alive."""
     frame = user_frame(sys._getframe())
-    for name, value in list(frame.f_globals.items()) if frame else ():
+    for name, value in frame.f_globals.copy().items() if frame else ():
         if value is module and not name.startswith("_"):
             return name
     if (source := source_of(call.place.user)) is None:

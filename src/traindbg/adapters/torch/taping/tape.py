@@ -191,7 +191,8 @@ class Tape:
         )
 
     def _keep_only(self, wanted: Callable[[Result], bool]) -> None:
-        for key, result in list(self._results.items()):
+        # Listing the items may start the garbage collector, whose callbacks remove some.
+        for key, result in self._results.copy().items():
             if not wanted(result):
                 self._results.pop(key, None)
         self._loose_calls = self._loose_bytes = 0
