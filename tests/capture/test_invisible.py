@@ -275,3 +275,22 @@ def test_a_model_that_is_passed_to_a_step_is_not_taken_for_a_closure(folder):
         return model
 
     assert not unchanged(job, folder).alarms
+
+
+def test_an_optimizer_sees_the_attributes_of_its_closure(folder):
+    class Scaled(torch.optim.SGD):
+        def step(self, closure):
+            self.param_groups[0]["lr"] = closure.rate
+            return super().step(closure)
+
+    def job():
+        def closure():
+            optimizer.zero_grad()
+            model(torch.ones(2, 4)).square().mean().backward()
+
+        model, closure.rate = mlp(), 0.01
+        optimizer = Scaled(model.parameters(), lr=1.0)
+        optimizer.step(closure)
+        return model
+
+    assert not unchanged(job, folder).alarms

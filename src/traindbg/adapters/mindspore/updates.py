@@ -139,7 +139,7 @@ class Updates:
         if detector.passes and detector.passes[-1].is_skippable:
             job.buffer.add_scalar(f"skipped{suffix}", 0.0)
         self._offer(named, gradients)
-        worse, non_finite, _, _ = job.weights.judge(measured, fetch=False)
+        worse, non_finite, _ = job.weights.judge(measured, fetch=False)
         if non_finite and self._unchecked is not None:
             worse = worse or job.weights.check(named)
         if worse:

@@ -184,7 +184,7 @@ class MemoryWatch:
         where = "The host's memory" if place == HOST else f"The memory of {place.removeprefix('memory/')}"
         message = f"`{holder.name}` keeps {what}. {where} grows by {words.size(rise / steps)} a step."
         room = self._room_of(place)
-        notes = [] if room is None else [_forecast(room, rise, first, last)]
+        notes = [] if room is None or rise <= 0 else [_forecast(room, rise, first, last)]
         is_urgent = has_graphs or (room is not None and room < held)
         began = max(round(last.step - steps * whole / gained), 0) if gained > 0 else first.step
         severity: Severity = "warning" if is_urgent else "info"
