@@ -74,6 +74,7 @@ def test_nothing_is_saved_and_no_process_is_left(tmp_path):
     assert result.returncode == 1 and lines.count("a step") == 3 and "[1/9] batch_leak" in result.stderr
     assert "does not apply future_leak The targets are not later inputs." in lines
     assert any(line.startswith("found batch_leak ") for line in lines)
+    assert "non_finite" in " ".join(lines).partition("Also passed:")[2].partition("Not settled")[0]
 
 
 def test_spawned_ranks_with_sharded_weights_and_their_parent(tmp_path):
