@@ -17,9 +17,14 @@ _EVALUATED_CALLS = 128  # Between two inspections.
 _Key = tuple[str | None, str | None, str]  # A model, a module and an argument.
 
 
+def positional_names(module: object, method: str) -> tuple[str, ...]:
+    """Of the parameters of its class's method, without `self`."""
+    kind: Any = type(module)
+    return _positional_names(kind, method)
+
+
 @lru_cache(maxsize=1024)
-def positional_names(kind: Any, method: str) -> tuple[str, ...]:
-    """Of the parameters of a class's method, without `self`."""
+def _positional_names(kind: Any, method: str) -> tuple[str, ...]:
     function = inspect.getattr_static(kind, method, None)
     code = getattr(inspect.unwrap(function), "__code__", None) if inspect.isfunction(function) else None
     return () if code is None else tuple(code.co_varnames[1 : code.co_argcount])

@@ -32,7 +32,7 @@ class InputRanges(Probe):
             self._look(member, call, is_evaluation=True)
 
     def _look(self, member: ModuleInfo, call: Call, *, is_evaluation: bool) -> None:
-        given = by_name(positional_names(type(member.module()), "construct"), call.args, call.kwargs)
+        given = by_name(positional_names(member.module(), "construct"), call.args, call.kwargs)
         inputs = [pair for name, value in given for pair in named_leaves(value, ms.Tensor, name)]
         for name, tensor in inputs[:MAX_TENSORS_PER_CALL]:
             values = floats_of(tensor) if is_float(tensor) else readable(tensor)

@@ -22,7 +22,7 @@ _MAX_NAMED = 256
 
 def parameter_names(module: Any) -> tuple[str, ...]:
     """Those of a module's `forward` that can be given by position."""
-    return positional_names(type(internals.unwrapped(module)), "forward")
+    return positional_names(internals.unwrapped(module), "forward")
 
 
 def named_arguments(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, Tensor]]:
