@@ -26,28 +26,31 @@ ADAPTER_CORE := $(addprefix tests/,test_torch_internals.py kernels/test_odd_tens
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo environments quick test test-oldest test-mindspore bench-mindspore lint web bench gpu-check
+.PHONY: demo quick test test-torch test-slow test-oldest test-mindspore bench-mindspore lint web bench gpu-check
 
 # The demo has a planted fault, so it succeeds only when traindbg halts it.
 demo: $(DEMO_INSTALLED)
 	$(BIN)/traindbg run examples/digits.py; test $$? -eq $(HALTED_STATUS)
 
-environments: $(INSTALLED) $(OLDEST)/.installed $(WEB_INSTALLED) $(shell $(HAS_MINDSPORE_WHEEL) && echo $(WITH_MINDSPORE)/.installed)
-
 quick: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 $(QUICK)
 
-test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/pytest --numprocesses 2 $(ADAPTER_CORE)
+test: test-torch test-mindspore
 
-test: $(INSTALLED)
+test-torch: $(INSTALLED)
 	@command -v "$${CHROMIUM:-chromium}" || command -v chromium-browser || command -v google-chrome || \
 	echo "No Chromium: the browser tests will be skipped. Install it, or set CHROMIUM to its path."
 	$(COMPILE)
-	$(BIN)/pytest --numprocesses 2
-	$(MAKE) test-mindspore
+	$(BIN)/pytest --numprocesses 2 -m "not slow"
 
-# It is installed without bytecode, so Python must be free to write that of the part that is used.
+test-slow: $(INSTALLED)
+	$(COMPILE)
+	$(BIN)/pytest --numprocesses 2 -m slow
+
+# These two frameworks are installed without bytecode, so Python must be free to write that of the part that is used.
+test-oldest: $(OLDEST)/.installed
+	PYTHONDONTWRITEBYTECODE= $(OLDEST)/bin/pytest --numprocesses 2 $(ADAPTER_CORE)
+
 test-mindspore:
 	@if $(HAS_MINDSPORE_WHEEL); then $(MAKE) $(WITH_MINDSPORE)/.installed && \
 	PYTHONDONTWRITEBYTECODE= $(WITH_MINDSPORE)/bin/pytest tests/mindspore_jobs; \

@@ -43,7 +43,7 @@ def install(requirement, folder):
     return python.parent
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.slow)])
 def test_installed_package_names_the_demos_fault(source, tmp_path):
     traindbg = install(source(tmp_path), tmp_path) / "traindbg"
     shutil.copy(CHECKOUT / "examples/digits.py", tmp_path)
@@ -52,3 +52,11 @@ def test_installed_package_names_the_demos_fault(source, tmp_path):
 
     finding = json.loads(call(traindbg, "report", "run", "--json", cwd=tmp_path))["findings"][0]
     assert (finding["op"], finding["module"], finding["samples"]) == ("div", "lean", [BLANK_CORNERED_DIGIT])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_installed_package_audits(source, tmp_path):
+    traindbg = install(source(tmp_path), tmp_path) / "traindbg"
+    shutil.copy(CHECKOUT / "examples/next_symbol.py", tmp_path)
+    assert "warning[future_leak]" in call(traindbg, "audit", "next_symbol.py", cwd=tmp_path, status=1)

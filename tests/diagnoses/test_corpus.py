@@ -18,7 +18,9 @@ def test_a_healthy_job_is_silent_and_unchanged(folder, name):
     assert unchanged(lambda: weights(HEALTHY[name]()), folder).alarms == []
 
 
-@pytest.mark.parametrize("name", HUB)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "distilgpt2")) for name in HUB]
+)
 def test_fine_tuning_a_pretrained_model_is_silent(folder, name):
     assert watched(HUB[name], folder).alarms == []
 

@@ -85,6 +85,7 @@ def test_ranks_under_torchrun_share_a_folder_and_a_restart_loses_nothing(tmp_pat
     assert status == 2 and "already in use" in output
 
 
+@pytest.mark.slow
 def test_two_machines_with_their_own_folders_are_merged_by_copying(tmp_path):
     launch = ["torchrun", "--nnodes", 2, *on_loopback()]
     folders = [tmp_path / "node0", tmp_path / "node1"]
@@ -101,6 +102,7 @@ def test_two_machines_with_their_own_folders_are_merged_by_copying(tmp_path):
 
 
 @pytest.mark.skipif(find_spec("accelerate") is None, reason="needs accelerate")
+@pytest.mark.slow
 def test_accelerate_launch(tmp_path):
     launch = ["accelerate", "launch", "--multi_gpu", "--num_processes", 2, "--main_process_ip", "127.0.0.1"]
     launch += ["--main_process_port", free_port()]

@@ -11,6 +11,7 @@ import traindbg
 from traindbg.lineage.importance import SIGNIFICANCE, importance
 
 
+@pytest.mark.slow
 def test_a_real_sweep(folder, command):
     x = torch.randn(64, 4, generator=torch.Generator().manual_seed(0))
 

@@ -6,6 +6,8 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from traindbg.findings.run import Run
 from traindbg.store.lineage import read_code, read_lineage
 
@@ -96,6 +98,7 @@ def test_a_killed_run_has_its_code_and_no_secret(tmp_path):
     assert (tmp_path / ".git" / "index").read_bytes() == index
 
 
+@pytest.mark.slow
 def test_one_rank_writes_the_shared_parts(tmp_path):
     (tmp_path / "train.py").write_text(RANKS)
     done = launch(tmp_path, "train.py")

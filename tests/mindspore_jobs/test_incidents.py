@@ -14,12 +14,13 @@ class Sleeps(nn.Cell):
 
     def construct(self, x):
         Sleeps.calls += 1
-        time.sleep(2.5 * (Sleeps.calls == 7))
+        time.sleep(4 * (Sleeps.calls == 7))
         return x
 
 
 def test_a_stall_is_told_with_its_cell_and_line(watched, capfd):
-    watched(lambda: train(Net(Sleeps()), 8), hang_after=1)
+    train(Net(), 2)  # MindSpore's first step is long.
+    watched(lambda: train(Net(Sleeps()), 8), hang_after=2)
     told = capfd.readouterr().err
     assert "hang" in told and "middle" in told and f":{inspect.getsourcelines(Sleeps)[1] + 5}" in told
 
